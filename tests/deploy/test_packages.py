@@ -57,7 +57,7 @@ def libraries_outside(folder, program):
 def release(tmp_path_factory):
     """Finds a release file by a pattern."""
     dist = tmp_path_factory.mktemp("dist")
-    run(ROOT / "tools/package.sh", BUILD, dist, "server", "wheels", "chart")
+    run(ROOT / "tools/package.sh", BUILD, ".", "server", "wheels", "chart", cwd=dist)
 
     def find(pattern):
         (path,) = dist.glob(pattern)
