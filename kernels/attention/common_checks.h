@@ -39,6 +39,14 @@ inline absl::Status CheckCount(const Operand& operand, int64_t count, int64_t li
   return InvalidArgument(operand.name, " has ", count, " ", what, ", but may have at most ", limit);
 }
 
+// Broadcasts make work out of no memory, and a kernel on a GPU cannot be stopped. The limit is a
+// million tokens with 32 heads of 128.
+inline absl::Status CheckWork(double products) {
+  if (products <= 0x1p52) return absl::OkStatus();
+  return ResourceExhausted("q and k make up to ", products,
+                           " multiplications, but the limit is 2^52");
+}
+
 inline absl::Status ExpectLike(const Operand& operand, const Operand& like) {
   KW_RETURN_IF_ERROR(operand.ExpectDType({like.dtype}));
   return operand.ExpectShape(like.shape(), absl::StrCat("like ", like.name));

@@ -78,6 +78,8 @@ template <typename Options>
 absl::Status CheckShared(const Options& options, Operands& operands, TriangleProblem& problem) {
   KW_RETURN_IF_ERROR(CheckDTypes(operands));
   KW_ASSIGN_OR_RETURN(problem.sizes, CheckShapes(operands));
+  KW_RETURN_IF_ERROR(attention::CheckWork(
+      static_cast<double>(operands[attention::kQ]->layout.elements()) * problem.sizes.keys));
   KW_ASSIGN_OR_RETURN(problem.scale, attention::CheckScale(options, problem.sizes.head_size));
   problem.dtype = operands[attention::kQ]->dtype;
   problem.bias_dtype = operands[attention::kBias]->dtype;

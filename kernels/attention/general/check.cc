@@ -9,9 +9,6 @@ namespace attention::general {
 namespace {
 
 constexpr int kMaxHeadSize = 256;
-// Broadcasts make work out of no memory, and a kernel on a GPU cannot be stopped. This is a million
-// tokens with 32 heads of 128.
-constexpr double kMaxProducts = 0x1p52;
 // Far on either side of those in use, and neither they nor their inverses overflow.
 constexpr double kMinSoftCap = 0x1p-20;
 constexpr double kMaxSoftCap = 0x1p20;
@@ -229,9 +226,7 @@ absl::Status CheckScores(const v1::Attention& options, Operands& operands, int f
     variant.has_mask = true;
   }
   KW_RETURN_IF_ERROR(CheckOptions(options, problem));
-  if (problem.Products() <= kMaxProducts) return absl::OkStatus();
-  return ResourceExhausted("q and k make up to ", problem.Products(),
-                           " multiplications, but the limit is 2^52");
+  return CheckWork(problem.Products());
 }
 
 }  // namespace
