@@ -13,5 +13,6 @@ kernelwire_library(nufft_cpu
 target_compile_options(nufft_cpu PRIVATE -fopenmp-simd)
 
 kernelwire_cuda_library(nufft_cuda
-  SOURCES cuda.cc cuda/fft.cc cuda/modes.cu cuda/rescale.cu cuda/sort.cu cuda/windows.cu
+  SOURCES cuda.cc cuda/bucket_sort.cu cuda/fft.cc cuda/modes.cu cuda/rescale.cu cuda/sort.cu
+          cuda/windows.cu
   DEPENDS fft_device nufft_common runtime_cuda)

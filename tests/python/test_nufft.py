@@ -167,14 +167,26 @@ def test_thousands_of_coincident_points_of_equal_strength(gpu, real, n_modes):
     assert relative_error(gpu.nufft1(points, strengths, n_modes, eps), expected) <= 3 * eps
 
 
-def test_sets_with_too_many_bins_to_count(gpu):
-    # CUDA sorts these by radix, and most small problems by counting.
-    points = uniform_points((2, 300, 1), np.float32)
+def test_sets_with_over_2_to_the_24_bins(gpu):
+    # CUDA sorts these by radix, and smaller problems in buckets.
+    points = uniform_points((2, 300, 2), np.float32)
     strengths = random_values((2, 1, 300), np.float32)
-    modes = gpu.nufft1(points, strengths, 20_000, bin_size=1)
-    for x, c, result in zip(points, strengths, modes, strict=True):
-        expected = nufft.direct_type1_at(x, c, [nufft.frequencies(20_000)[::99]])
-        assert relative_error(result[:, ::99], expected) <= 3e-6
+    modes = gpu.nufft1(points, strengths, (2050, 2050), upsampling=2, bin_size=1, keep=True)
+    for x, c, result in zip(points, strengths, modes[..., ::99, ::99].numpy(), strict=True):
+        expected = nufft.direct_type1_at(x, c, [nufft.frequencies(2050)[::99]] * 2)
+        assert relative_error(result, expected) <= 3e-6
+
+
+@each_precision
+@each_dimension
+def test_sets_of_crowded_and_scattered_points(gpu, real, n_modes):
+    # CUDA sorts a bucket of over 2^15 points in pieces.
+    points = uniform_points((2, 80_001, len(n_modes)), real)
+    points[:, ::2] = 1 + points[:, ::2] / 1000
+    modes = random_values((2, 1, *n_modes), real)
+    for x, f, values in zip(points, modes, gpu.nufft2(points, modes, 1e-5), strict=True):
+        assert np.isfinite(values).all()
+        assert relative_error(values[:, ::101], direct_type2(x[::101], f)) <= 3e-5
 
 
 def test_a_corner_mode_on_a_lattice_needs_a_third_of_the_eps(gpu):

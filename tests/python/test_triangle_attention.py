@@ -321,3 +321,16 @@ def test_other_head_sizes_are_refused(gpu, dtype, head_size):
     message = f"q has head size {head_size}, but it must be 1 to 7 or a multiple of 8 up to 128"
     with pytest.raises(kw.InvalidArgument, match=message):
         gpu.triangle_attention(*random_inputs(Shape(head_size=head_size), dtype))
+
+
+def test_work_that_no_memory_bounds_has_a_limit(gpu):
+    @gpu.program
+    def attend(length):
+        x = gpu.broadcast_to(np.zeros(8, np.float32), (1, 1, 1, length, 8))
+        bias = gpu.broadcast_to(np.zeros(1, np.float32), (1, 1, 1, 1 << 15, length))
+        q = gpu.broadcast_to(np.zeros(8, np.float32), (1, 1 << 12, 1, 1 << 15, 8))
+        k = gpu.broadcast_to(x, (1, 1 << 12, 1, length, 8))
+        return gpu.triangle_attention(q, k, k, bias)[0, 0, 0, 0]
+
+    with pytest.raises(kw.ResourceExhausted, match=r"the limit is 2\^52"):
+        attend(2**23)
