@@ -9,6 +9,7 @@
 
 #include "kernels/graph/arrays.h"
 #include "kernels/graph/math.h"
+#include "kernels/linalg/steps.h"
 
 namespace kernelwire {
 namespace {
@@ -159,6 +160,34 @@ class CoilAxes {
   Dims all_;
 };
 
+// The FFT of `modes` on a Toeplitz kernel's grid, as [S, transforms, L...]. Centred modes are left
+// shifted, which changes every spectrum by the same phase.
+TermOr SpectrumOf(Term modes, Term kernel, v1::ModeOrder order) {
+  const Dims given = modes.shape();
+  Dims shape(given.end() - (kernel.rank() - 1), given.end());
+  const Dims leading(given.begin(), given.end() - shape.size());
+  const bool has_sets = leading.size() == 2;
+  shape.insert(shape.begin(), {kernel.size(0), has_sets ? leading[1] : ElementCount(leading)});
+  Term padded = Reshape(modes, shape);
+  v1::Fft fft;
+  for (int axis = 2; axis < shape.size(); ++axis) {
+    const int64_t negative = order == v1::MODE_ORDER_FFT ? shape[axis] / 2 : 0;
+    graph::Window head = graph::WholeOf(shape);
+    graph::Window tail = head;
+    head[axis].count -= negative;
+    tail[axis] = {head[axis].count, negative};
+    const Term last = Slice(padded, tail);
+    shape[axis] = kernel.size(axis - 1);
+    tail[axis].start = shape[axis] - negative;
+    padded = graph::Assemble(
+        shape,
+        {{Like(modes, 0), graph::WholeOf(shape)}, {Slice(padded, head), head}, {last, tail}});
+    fft.mutable_over()->add_axes(axis);
+  }
+  KW_ASSIGN_OR_RETURN(const graph::Terms spectrum, AddFft(fft, {padded}));
+  return spectrum[0];
+}
+
 }  // namespace
 
 absl::Status DifferentiateNufft(const v1::Step& step, graph::Derivation& derivation) {
@@ -225,11 +254,20 @@ absl::Status DifferentiateNufft3(const v1::Step& step, graph::Derivation& deriva
 
 // The operator is its own adjoint, and has the maps on either side of the convolution.
 absl::Status DifferentiateToeplitzNormal(const v1::Step& step, graph::Derivation& derivation) {
-  if (derivation.wants(0)) return graph::NoRule("kernel");
   const Term kernel = derivation.inputs[0];
   const Term modes = derivation.inputs[1];
   const Term maps = derivation.input(2);
   const Term g = derivation.cotangents[0];
+  if (derivation.wants(0)) {
+    const auto spectrum = [&](Term images) {
+      if (maps) images = CoilAxes(modes, maps, kernel.rank() - 1).TimesMaps(images);
+      return SpectrumOf(images, kernel, step.toeplitz_normal().mode_order());
+    };
+    KW_ASSIGN_OR_RETURN(const Term of_modes, spectrum(modes));
+    KW_ASSIGN_OR_RETURN(const Term of_g, spectrum(g));
+    const Term sum = Reduce(graph::Opcode::kSum, Real(Conj(of_g) * of_modes), 1U << 1);
+    derivation.gradients[0] = Reshape(sum, kernel.shape());
+  }
   if (derivation.wants(1)) {
     KW_ASSIGN_OR_RETURN(derivation.gradients[1], Add(step, {kernel, g, maps}));
   }

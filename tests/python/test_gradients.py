@@ -154,8 +154,18 @@ def test_coil_maps_and_weights(gpu, sets, batch, coils):
             return transform(x, data, eps=1e-13, smaps=maps, weights=weights)
 
         check(gpu, weighted, x, data, maps, weights, tolerance=1e-6)
-    kernel = gpu.toeplitz_kernel(x, 3, weights=weights)
-    check(gpu, lambda f, s: gpu.toeplitz_normal(kernel, f, smaps=s), image, maps, tolerance=1e-6)
+
+    def normal_operator(x, image, maps, weights):
+        kernel = gpu.toeplitz_kernel(x, 3, 1e-13, weights=weights)
+        return gpu.toeplitz_normal(kernel, image, smaps=maps)
+
+    check(gpu, normal_operator, x, image, maps, weights, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("modeord", [0, 1])
+def test_the_toeplitz_operator_by_its_kernel(gpu, modeord):
+    image = normal(3, 2, complexes=True) / 4
+    check(gpu, lambda kernel: gpu.toeplitz_normal(kernel, image, modeord), normal(1, 6, 4) / 4)
 
 
 def test_spreading_alone_by_its_strengths_but_not_its_points(gpu):
