@@ -27,8 +27,18 @@ constexpr int kLanes = 32 / sizeof(Real);
 template <typename Real>
 using Lanes = Eigen::Array<Real, kLanes<Real>, 1>;
 
+// Four registers: most models have a multiple of as many channels.
 template <typename Real>
-void AddScaled(int64_t count, Real scale, const Real* source, Real* target) {
+using Quad = Eigen::Array<Real, kLanes<Real>, 4>;
+
+template <typename Real>
+[[gnu::always_inline]] inline void AddScaled(int64_t count, Real scale, const Real* source,
+                                             Real* target) {
+  for (constexpr int kQuad = Quad<Real>::SizeAtCompileTime; count >= kQuad; count -= kQuad) {
+    Quad<Real>::Map(target) += scale * Quad<Real>::Map(source);
+    source += kQuad;
+    target += kQuad;
+  }
   for (; count >= kLanes<Real>; count -= kLanes<Real>) {
     Lanes<Real>::Map(target) += scale * Lanes<Real>::Map(source);
     source += kLanes<Real>;
@@ -41,6 +51,12 @@ void AddScaled(int64_t count, Real scale, const Real* source, Real* target) {
 template <typename Real>
 Lanes<Real> Products(int64_t count, const Real* first, const Real* second) {
   Lanes<Real> sums = Lanes<Real>::Zero();
+  for (constexpr int kQuad = Quad<Real>::SizeAtCompileTime; count >= kQuad; count -= kQuad) {
+    sums += (Quad<Real>::Map(first) * Quad<Real>::Map(second)).rowwise().sum();
+    first += kQuad;
+    second += kQuad;
+  }
+  if (count == 0) return sums;
   for (; count >= kLanes<Real>; count -= kLanes<Real>) {
     sums += Lanes<Real>::Map(first) * Lanes<Real>::Map(second);
     first += kLanes<Real>;

@@ -144,6 +144,10 @@ class Multiplier {
     for (int64_t i = 0; i < sums_[0].rows(); ++i) {
       Out* const target =
           launch_.output<Out>(output) + problem_.out.Offset(batch, row + i, column) * kParts;
+      if constexpr (std::is_same_v<Out, Real> && kParts == 1) {
+        std::copy_n(&sums_[0](i, 0), sums_[0].cols(), target);
+        continue;
+      }
       for (int64_t j = 0; j < sums_[0].cols() * kParts; ++j) {
         target[j] = static_cast<Out>(static_cast<Exact>(sums_[j % kParts](i, j / kParts)));
       }
