@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import types
 import uuid
 import weakref
@@ -85,10 +86,14 @@ def _callable(source: Source) -> Callable[..., Any]:
         (structure, leaves), tensors = source.split(arguments, keywords, _tensor_of)
         # Both have torch.compile guard on what is static: numbers by value, and objects by id.
         static = [guard_scalar(x) if isinstance(x, int | float) else x for x in leaves]
-        identities = [id(each) for each in (source, *static) if not _is_plain(each)]
-        name = _name_for(identities, source, structure, *static)
-        outputs = _apply(name, tensors, None)
         traced = torch.compiler.is_dynamo_compiling()
+        if traced:
+            constants = [source, *static]
+            identities = [None if _is_plain(each) else id(each) for each in constants]
+            name = _name_for(identities, structure, *map(_unless_instance, constants))
+        else:
+            name = _name_of(source.function((structure, tuple(static))))
+        outputs = _apply(name, tensors, None)
         function: Any = getattr(_compiled, name) if traced else _functions[name]
         return join(function.results, outputs)
 
@@ -99,9 +104,18 @@ def _is_plain(leaf: Any) -> bool:
     return leaf is ... or leaf is None or isinstance(leaf, int | float | complex | str)
 
 
+def _unless_instance(leaf: Any) -> Any:
+    """Hide an instance, which PyTorch 2.11 cannot pass to `_name_for`."""
+    return None if hasattr(leaf, "__dict__") and not isinstance(leaf, type) else leaf
+
+
 @torch.compiler.assume_constant_result
-def _name_for(identities: list[int], source: Source, structure: Any, *leaves: Any) -> str:
-    return _name_of(source.function((structure, leaves)))
+def _name_for(identities: list[int | None], structure: Any, *constants: Any) -> str:
+    """Name the function of a source and its leaves. Hidden ones are found by their ids."""
+    hidden = {at for at, each in zip(identities, constants, strict=True) if each is None}
+    found: dict[int | None, Any] = {id(x): x for x in gc.get_objects() if id(x) in hidden}
+    source, *leaves = map(found.get, identities, constants)
+    return _name_of(source.function((structure, tuple(leaves))))
 
 
 def _name_of(function: Function) -> str:
