@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from kernelwire._duplex import Duplex
-from kernelwire._errors import Internal, NotFound, translated
+from kernelwire._errors import Internal, NotFound, translation
 from kernelwire._rpc import Deadline, Rpcs
 from kernelwire._shared import STAGING_BYTES, SharedMemory
 from kernelwire._slices import WriteEncoder, decode_read
@@ -88,17 +88,27 @@ class Transfer(ABC):
         assert failure is not None
         return failure
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        """Keep an exception in `failure` instead of raising it."""
-        try:
-            with translated():
-                yield
-        except BaseException as failure:
+    def watched(self) -> "_Watch":
+        """Return a context that keeps an exception in `failure` instead of raising it."""
+        return _Watch(self)
+
+
+@dataclass
+class _Watch:
+    """No generator, whose frame would tie the exception into a cycle from Python 3.12 on."""
+
+    transfer: Transfer
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> bool:
+        if failure is not None:
+            first = self.transfer.failure
             # A stripe that fails discards an upload, which the others may report first.
-            masked = isinstance(self.failure, NotFound) or not isinstance(failure, Exception)
-            if self.failure is None or masked:
-                self.failure = failure
+            if first is None or isinstance(first, NotFound) or not isinstance(failure, Exception):
+                self.transfer.failure = translation(failure) or failure
+        return True
 
 
 class Upload(Transfer):

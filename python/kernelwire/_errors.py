@@ -104,6 +104,16 @@ def from_status(code: int, message: str, trailers: Iterable[tuple[str, Any]] | N
     return from_wire(code, message, "kernelwire-retryable" in keys, not_run)
 
 
+def translation(failure: object) -> Error | None:
+    """Return our error for one of gRPC's, and None for any other."""
+    if isinstance(failure, grpc.RpcError):
+        call: Any = failure
+        return from_status(call.code().value[0], call.details() or "", call.trailing_metadata())
+    if isinstance(failure, ValueError) and str(failure).startswith("Cannot invoke RPC"):
+        return Cancelled("the connection is closed")
+    return None
+
+
 class translated:  # noqa: N801
     """A context that raises gRPC's errors as ours."""
 
@@ -111,9 +121,8 @@ class translated:  # noqa: N801
         pass
 
     def __exit__(self, kind: object, failure: Any, traceback: object) -> None:
-        if isinstance(failure, grpc.RpcError):
-            call: Any = failure
-            code, message = call.code().value[0], call.details() or ""
-            raise from_status(code, message, call.trailing_metadata()) from None
-        if isinstance(failure, ValueError) and str(failure).startswith("Cannot invoke RPC"):
-            raise Cancelled("the connection is closed") from None
+        if ours := translation(failure):
+            try:
+                raise ours from None
+            finally:
+                del ours  # Its traceback leads to this frame.

@@ -253,6 +253,8 @@ def test_a_failed_call_leaves_no_cycle_that_holds_its_arguments(gpu, way, no_col
     def fail():
         with contextlib.suppress(kw.InvalidArgument):
             way(gpu, "gather_reduce", gpu.put(TABLE), np.full((1, 1 << 19), 9))
+        with contextlib.suppress(kw.InvalidArgument):
+            gpu.softmax(gpu.put(TABLE), "last")
         with contextlib.suppress(kw.DeadlineExceeded):
             gpu.put(LARGE).numpy(timeout=1e-9)
 

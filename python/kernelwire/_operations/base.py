@@ -3,7 +3,6 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
@@ -110,13 +109,18 @@ def set_scalar(scalar: glue_pb2.Scalar, number: Any) -> None:
         raise InvalidArgument(f"{number!r} must be a number")
 
 
-@contextmanager
-def reading(what: str) -> Iterator[None]:
-    """Report a value that cannot be unpacked, or put in a message, as an error in `what`."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise InvalidArgument(f"{what}: {error}") from None
+class reading:  # noqa: N801
+    """A context that reports a value that cannot be unpacked, or put in a message, by its name."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, failure: object, traceback: object) -> None:
+        if isinstance(failure, TypeError | ValueError):
+            raise InvalidArgument(f"{self._what}: {failure}") from None
 
 
 def choose(keyword: str, value: Any, choices: Mapping[Any, T]) -> T:
