@@ -42,5 +42,5 @@ set(tests_only COMPONENT tests EXCLUDE_FROM_ALL)
 install(DIRECTORY bench examples problems python DESTINATION . ${tests_only}
   REGEX "(__pycache__|CMakeLists\\.txt|\\.cc|\\.h)$" EXCLUDE)
 install(DIRECTORY tests/python DESTINATION tests ${tests_only} PATTERN __pycache__ EXCLUDE)
-install(FILES pyproject.toml DESTINATION . ${tests_only})
+install(FILES LICENSE pyproject.toml DESTINATION . ${tests_only})
 install(PROGRAMS tools/packaged_run.sh DESTINATION . RENAME run ${tests_only})

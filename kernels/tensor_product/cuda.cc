@@ -219,7 +219,8 @@ class GeneratedPlan final : public PlanOf<BatchedProblem> {
   absl::Status RunOnePass(const TensorProductProblem& problem, const Launch& launch) const {
     const auto gradient = [&](int operand) {
       const int number = problem.OutputOf(operand);
-      return number == kAbsent ? nullptr : launch.output(number);
+      const bool is_wanted = number != kAbsent && problem.output(number).width > 0;
+      return is_wanted ? launch.output(number) : nullptr;
     };
     Arguments arguments = ArgumentsOf(problem, 0, launch);
     arguments.points = problem.points();
