@@ -114,7 +114,7 @@ def _name_for(identities: list[int | None], structure: Any, *constants: Any) -> 
     """Name the function of a source and its leaves. Hidden ones are found by their ids."""
     hidden = {at for at, each in zip(identities, constants, strict=True) if each is None}
     found: dict[int | None, Any] = {id(x): x for x in gc.get_objects() if id(x) in hidden}
-    source, *leaves = map(found.get, identities, constants)
+    source, *leaves = (found.get(at, each) for at, each in zip(identities, constants, strict=True))
     return _name_of(source.function((structure, tuple(leaves))))
 
 
