@@ -50,15 +50,16 @@ KW_SCALAR float Widen(Float16 stored) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(stored)));
   return value;
 }
+// The conversion of a pair has four times the throughput of that of one number.
 KW_SCALAR Float16 ToFloat16(float value) {
-  unsigned short bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return Float16{bits};
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
+  return static_cast<Float16>(pair & 0xffff);
 }
 KW_SCALAR Bfloat16 ToBfloat16(float value) {
-  unsigned short bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return Bfloat16{bits};
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
+  return static_cast<Bfloat16>(pair & 0xffff);
 }
 // This product never joins a sum as one fused operation. If it did, x * y - max(x * y) would not be
 // 0 at the maximum, and a softmax of large numbers would overflow.
@@ -304,6 +305,12 @@ struct Max {
   }
   template <typename T>
   static KW_SCALAR T Combine(T x, T y) {
+#ifdef __CUDACC_RTC__
+    if constexpr (kSame<T, float>) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+      return x;
+    }
+#endif
     return Maximum(x, y);
   }
 };

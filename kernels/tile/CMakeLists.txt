@@ -5,7 +5,9 @@ kernelwire_library(tile_check SOURCES check.cc typing.cc DEPENDS graph tile_prob
 kernelwire_library(tile_cpu SOURCES cpu.cc DEPENDS glue_cpu tile_problem)
 
 file(READ cuda/prelude.cuh PRELUDE_SOURCE)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/prelude.cuh)
+file(READ cuda/group_products.cuh GROUP_PRODUCTS_SOURCE)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
+  cuda/prelude.cuh cuda/group_products.cuh)
 configure_file(cuda/prelude_source.h.in cuda/prelude_source.h @ONLY)
 
 # It only prints, so a server without CUDA can export a kernel too.

@@ -114,3 +114,19 @@ def test_attention(gpu, dtype, size):
 
     queries, keys = (1, 2, 70, size), (1, 2, 150, size)
     check(gpu, attention, definition, [*normal(dtype, queries, keys, keys), 0.2])
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "warps", "stages"),
+    [(64, 64, 128, 4, 1), (128, 128, 64, 4, 2), (64, 256, 64, 8, 2), (128, 200, 64, 8, 3)],
+)
+def test_large_blocks_go_to_warpgroups(gpu, backend, transposed, m, n, k, warps, stages):
+    a, b = normal(kw.bfloat16, (136, 328), (328, 264))
+    views = [gpu.put(x.T.copy()).T if name in transposed else x for name, x in [("a", a), ("b", b)]]
+    settings = {"block_m": m, "block_n": n, "block_k": k, "warps": warps, "stages": stages}
+    if backend != "cpu" and gpu.info().compute_capability != "9.0":
+        pytest.skip("the stages may not fit")
+    result = gpu.tile_kernel(matmul.kernel, *views, Output((136, 264), np.float32), **settings)
+    assert relative_error(result, a.astype(float) @ b.astype(float)) < 1e-6
+    assert ("products" in gpu.last_timing.steps[0].choices) == (backend == "cuda")

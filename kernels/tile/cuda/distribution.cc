@@ -51,6 +51,33 @@ Distribution ForTensorCores(const Shape& shape, int thread_bits, bool by_rows) {
   return Deal(order, BitsOf(shape), thread_bits);
 }
 
+// The accumulators of wgmma. Warpgroups take the top bits, of rows first.
+Distribution ForWarpgroups(const Shape& shape, int thread_bits) {
+  const int shift = shape[1].bits;
+  BitMap order = {1, 2, shift, shift + 1, shift + 2, shift + 4, shift + 5};
+  for (int rows = shape[0].bits; rows > kGroupBlockBits;) order.push_back(shift + --rows);
+  for (int columns = shift; columns > kGroupBlockBits;) order.push_back(--columns);
+  return Deal(order, BitsOf(shape), thread_bits);
+}
+
+// Whether every warpgroup would have a block of its own, of operands whose stages have whole slabs.
+bool SuitsWarpgroups(const Kernel& kernel, const std::vector<bool>& staged, const Instruction& dot,
+                     int thread_bits) {
+  for (int side = 0; side < 2; ++side) {
+    int value = dot.arguments[side];
+    if (!staged[value] || dot.shape[side].bits < kGroupBlockBits) return false;
+    while (kernel.instructions[value].kind == Kind::kView)
+      value = kernel.instructions[value].arguments[0];
+    const Instruction& load = kernel.instructions[value];
+    if (load.shape[ColumnAxis(kernel.tensors[load.source].access)].bits < kGroupBlockBits)
+      return false;
+  }
+  const int group_bits = thread_bits - kGroupThreadBits;
+  // With more threads or more sums, registers would spill while the product is in flight.
+  return group_bits >= 0 && group_bits <= BitsOf(dot.shape) - 2 * kGroupBlockBits &&
+         BitsOf(dot.shape) <= std::min(thread_bits + 7, 15) && thread_bits <= 9;
+}
+
 // A thread's part is about square, so that it reads little for its products.
 Distribution ForProducts(const Shape& shape, int thread_bits) {
   BitMap order;
@@ -187,7 +214,7 @@ std::pair<int, int> VectorOf(const Access& access, const Distribution& distribut
           bits == 0 ? 1 : 1 << (std::ranges::find(registers, shift) - registers.begin())};
 }
 
-Distributions::Distributions(const Kernel& kernel, int thread_bits)
+Distributions::Distributions(const Kernel& kernel, int thread_bits, bool hopper)
     : of(kernel.instructions.size()), staged(FindStaged(kernel)) {
   const std::vector<Instruction>& code = kernel.instructions;
   std::vector<int> dots;
@@ -197,10 +224,14 @@ Distributions::Distributions(const Kernel& kernel, int thread_bits)
     by_rows |= !dots.empty() && !staged[code[value].arguments[0]];
     dots.push_back(value);
   }
+  uses_wgmma = hopper && !dots.empty() && std::ranges::all_of(dots, [&](int dot) {
+                 return SuitsWarpgroups(kernel, staged, code[dot], thread_bits);
+               });
   for (const int dot : dots) {
-    of[dot] = UsesTensorCores(kernel, code[dot])
-                  ? ForTensorCores(code[dot].shape, thread_bits, by_rows)
-                  : ForProducts(code[dot].shape, thread_bits);
+    const Shape& shape = code[dot].shape;
+    of[dot] = uses_wgmma                           ? ForWarpgroups(shape, thread_bits)
+              : UsesTensorCores(kernel, code[dot]) ? ForTensorCores(shape, thread_bits, by_rows)
+                                                   : ForProducts(shape, thread_bits);
   }
   Propagator propagator(kernel, *this);
   const auto seed = [&](int value, const Distribution& distribution) {
@@ -209,7 +240,7 @@ Distributions::Distributions(const Kernel& kernel, int thread_bits)
   };
   for (const int dot : dots) propagator.Spread(dot);
   for (const int dot : dots) {
-    for (int side = 0; side < 2 && UsesTensorCores(kernel, code[dot]); ++side) {
+    for (int side = 0; side < 2 && !uses_wgmma && UsesTensorCores(kernel, code[dot]); ++side) {
       const int operand = code[dot].arguments[side];
       if (propagator.IsOpen(operand)) seed(operand, OfOperand(kernel, dot, side));
     }

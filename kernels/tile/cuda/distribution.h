@@ -14,6 +14,9 @@
 namespace kernelwire::tile {
 
 inline constexpr int kLaneBits = 5;
+// A warpgroup of 128 threads works on blocks of 64 by 64.
+inline constexpr int kGroupThreadBits = 7;
+inline constexpr int kGroupBlockBits = 6;
 
 // For each bit of one number, its place in another, or kNone.
 using BitMap = absl::InlinedVector<int, 16>;
@@ -41,11 +44,14 @@ BitMap PositionMap(const Kernel& kernel, const Instruction& instruction);
 // `square`, the warps spread over another axis, so that a thread has few rows and few columns.
 Distribution Coalesced(const Access& access, int thread_bits, bool square = false);
 
+// The tile's axis that is a Stage's columns.
+inline int ColumnAxis(const Access& access) { return access.fast_axis == 0 ? 0 : 1; }
+
 // How many adjacent elements a thread can move at once, and how far apart their registers are.
 std::pair<int, int> VectorOf(const Access& access, const Distribution& distribution);
 
 struct Distributions {
-  Distributions(const Kernel& kernel, int thread_bits);
+  Distributions(const Kernel& kernel, int thread_bits, bool hopper);
 
   // What the tensor cores need of a dot's first or second argument.
   Distribution OfOperand(const Kernel& kernel, int dot, int side) const;
@@ -54,6 +60,8 @@ struct Distributions {
   std::vector<Distribution> of;
   // The loads that only tensor cores read, and their transposes. They stay in shared memory.
   std::vector<bool> staged;
+  // Whether warpgroups, and not warps, take the dots that use the tensor cores.
+  bool uses_wgmma = false;
 };
 
 }  // namespace kernelwire::tile

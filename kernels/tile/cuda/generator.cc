@@ -68,12 +68,12 @@ BitMap RegisterMap(const Distribution& from, const BitMap& map, const Distributi
 
 class Printer {
  public:
-  Printer(const Kernel& kernel, int thread_bits, int stages)
+  Printer(const Kernel& kernel, int thread_bits, int stages, bool hopper)
       : kernel_(kernel),
         code_(kernel.instructions),
         thread_bits_(thread_bits),
         stages_(stages),
-        distributions_(kernel, thread_bits),
+        distributions_(kernel, thread_bits, hopper),
         addressing_(kernel),
         loop_of_(code_.size(), kNone) {}
 
@@ -88,23 +88,26 @@ class Printer {
     const std::string definitions = absl::Substitute(
         "\nusing namespace kernelwire::glue::scalar;\n\n"
         "constexpr int kThreads = $0;\n[[maybe_unused]] constexpr int kExchangeBytes = $1;\n"
-        "using Index = $2;\nusing Offset = $3;\n\n"
+        "[[maybe_unused]] constexpr bool kUsesWgmma = $6;\nusing Index = $2;\nusing Offset = "
+        "$3;\n\n"
         "struct Arguments {\n  void* tensors[$4];\n  Signed numbers[$5];\n};\n\n",
         threads, kExchangeBytes, kernel_.narrow ? "Uint32" : "Uint64",
         kernel_.narrow ? "Int32" : "Int64", kernel_.tensors.size(),
-        addressing_.arguments().size() + 1);
+        addressing_.arguments().size() + 1, distributions_.uses_wgmma);
     const std::string opening = absl::Substitute(
         "\nextern \"C\" __global__ void __launch_bounds__(kThreads)\n"
         "$0(const __grid_constant__ Arguments arguments) {\n"
-        "  extern __shared__ __align__(128) char stages[];\n"
+        "  extern __shared__ __align__(1024) char stages[];\n"
         "  [[maybe_unused]] char* const shared = stages + $1;\n",
         entry, staged_bytes_);
-    return {.source = absl::StrCat(glue::kScalarSource, definitions, kPreludeSource, "\n",
+    return {.source = absl::StrCat(glue::kScalarSource, definitions, kPreludeSource,
+                                   distributions_.uses_wgmma ? kGroupProductsSource : "", "\n",
                                    functions_, layouts_, opening, body_, "}\n"),
             .numbers = addressing_.arguments(),
             .warps = threads >> kLaneBits,
             .stages = std::ranges::count(loop_of_, kNone) < loop_of_.size() ? stages_ : 1,
-            .shared_bytes = staged_bytes_ + exchanged_bytes_};
+            .shared_bytes = staged_bytes_ + exchanged_bytes_,
+            .uses_wgmma = distributions_.uses_wgmma};
   }
 
  private:
@@ -374,15 +377,13 @@ class Printer {
     Define(value, absl::Substitute("Offsets$0($1$2)", value, Indices(value), inner));
   }
 
-  // The tile's axis that is a Stage's columns.
-  int ColumnAxis(int load) const { return AccessOf(load).fast_axis == 0 ? 0 : 1; }
   Distribution ForStage(int load) const {
     return Coalesced(AccessOf(load), thread_bits_, /*square=*/AccessOf(load).width == 1);
   }
 
   void DeclareStage(int load, int slots) {
     const Shape& shape = code_[load].shape;
-    const int columns = ColumnAxis(load);
+    const int columns = ColumnAxis(AccessOf(load));
     const auto [width, step] = VectorOf(AccessOf(load), ForStage(load));
     Line("Stage<$0, $1, $2, $3, $4, $5> v$6{stages + $7};", LayoutOf(ForStage(load)), width, step,
          shape[1 - columns].bits, shape[columns].bits, columns == 0, load, staged_bytes_);
@@ -399,18 +400,25 @@ class Printer {
     Line("AwaitCopies<0>();");
   }
 
+  // The load that a staged operand comes from, and whether its stage's rows are the dot's m or n.
+  std::pair<int, bool> StageOf(int dot, int side) const {
+    int value = code_[dot].arguments[side];
+    int outer = side;
+    for (; code_[value].kind == Kind::kView; outer = 1 - outer) value = code_[value].arguments[0];
+    return {value, outer != ColumnAxis(AccessOf(value))};
+  }
+  const char* SlotOf(int load) const { return loop_of_[load] == kNone ? "0" : "slot"; }
+
   // The argument of MultiplyBlocks for one side of a dot.
   std::string Fragments(int dot, int side) {
-    int value = code_[dot].arguments[side];
+    const int value = code_[dot].arguments[side];
     const Instruction& operand = code_[value];
     const Distribution wanted = distributions_.OfOperand(kernel_, dot, side);
     if (distributions_.staged[value]) {
-      int outer = side;
-      for (; code_[value].kind == Kind::kView; outer = 1 - outer) value = code_[value].arguments[0];
-      return absl::Substitute("v$0.Fragments<$1, $2>($3, $4::At(0, $5, $6) & ~7U)", value, side,
-                              outer != ColumnAxis(value), loop_of_[value] == kNone ? "0" : "slot",
-                              LayoutOf(wanted), ShiftOf(operand.shape, side),
-                              operand.shape[side].bits);
+      const auto [load, rows_are_outer] = StageOf(dot, side);
+      return absl::Substitute("v$0.Fragments<$1, $2>($3, $4::At(0, $5, $6) & ~7U)", load, side,
+                              rows_are_outer, SlotOf(load), LayoutOf(wanted),
+                              ShiftOf(operand.shape, side), operand.shape[side].bits);
     }
     std::string name = Use(Unrounded(value), wanted);
     if (operand.shape[1 - side].padded) {
@@ -424,12 +432,36 @@ class Printer {
                             side == 0 ? 1 : wanted.RegisterCount() / inner_registers, name);
   }
 
+  // While the tensor cores work, the threads start the loop's next copies.
+  void GroupDot(int dot) {
+    const Shape& shape = code_[dot].shape;
+    std::string operands[2];
+    int sizes[2];
+    for (int side = 0; side < 2; ++side) {
+      const auto [load, rows_are_outer] = StageOf(dot, side);
+      const int shift = ShiftOf(shape, side);
+      operands[side] = absl::Substitute(
+          "GroupOperand<decltype(v$0), $1>(v$0, $2, $3::At(0, $4, $5) & ~63U)", load,
+          rows_are_outer, SlotOf(load), LayoutOf(Of(dot)), shift, shape[side].bits);
+      const auto splits =
+          std::count_if(Of(dot).threads.begin() + kGroupThreadBits, Of(dot).threads.end(),
+                        [&](int bit) { return bit >= shift && bit < shift + shape[side].bits; });
+      sizes[side] = 1 << (shape[side].bits - splits);
+    }
+    const Instruction& a = code_[code_[dot].arguments[0]];
+    Line("StartGroupProduct<$0, $1, $2, $3>(v$4, $5, $6);", TypeName(a.dtype), sizes[0], sizes[1],
+         1 << a.shape[1].bits, dot, operands[0], operands[1]);
+    FetchAhead();
+    Line("FinishGroupProduct(v$0);", dot);
+  }
+
   void Dot(int value) {
     const Instruction& each = code_[value];
     const int a = each.arguments[0];
     const int b = each.arguments[1];
     const Extent& depth = code_[a].shape[1];
     Define(value, each.arguments.size() == 3 ? Use(each.arguments[2], Of(value)) + "[r]" : "0");
+    if (distributions_.uses_wgmma) return GroupDot(value);
     if (!UsesTensorCores(kernel_, each)) {
       UseShared((int64_t{HeldBytes(value)} << Of(a).bits) + (HeldBytes(value) << Of(b).bits));
       const std::string layouts[] = {LayoutOf(Of(value)), LayoutOf(Of(a)), LayoutOf(Of(b))};
@@ -495,12 +527,21 @@ class Printer {
     if (loads.empty()) return;
     Line("AwaitCopies<$0>();", stages_ - 2);
     Line("const bool fetches = i$0 + $1 < $2;", loop, stages_ - 1, count);
-    Line("if (fetches) fetch$0(i$0 + $1, spare);", loop, stages_ - 1);
+    unfetched_loop_ = loop;
+    if (!distributions_.uses_wgmma) FetchAhead();
+  }
+
+  // Once in each iteration of a pipelined loop.
+  void FetchAhead() {
+    if (unfetched_loop_ == kNone) return;
+    Line("if (fetches) fetch$0(i$0 + $1, spare);", std::exchange(unfetched_loop_, kNone),
+         stages_ - 1);
     Line("CommitCopies();");
   }
 
   void EndLoop(int end) {
     const int loop = code_[end].source;
+    FetchAhead();
     for (int i = 0; i < code_[end].arguments.size(); ++i) {
       const int carry = loop + 1 + i;
       Fill(NameOf(carry), Of(carry), Use(code_[end].arguments[i], Of(carry)) + "[r]");
@@ -523,6 +564,7 @@ class Printer {
   std::string functions_;
   std::string layouts_;
   std::string body_;
+  int unfetched_loop_ = kNone;
   int depth_ = 1;
   int temporaries_ = 0;
   int64_t long_calls_ = 0;
@@ -549,7 +591,7 @@ absl::StatusOr<Generated> Generate(const Kernel& kernel, const Target& target) {
                              kMaxOperations, "; use smaller tiles or more warps");
   }
   for (int stages = target.stages == 0 ? kDefaultStages : target.stages;; --stages) {
-    Generated generated = Printer(kernel, thread_bits, stages).Run(target.entry);
+    Generated generated = Printer(kernel, thread_bits, stages, target.hopper).Run(target.entry);
     if (generated.shared_bytes <= target.shared_bytes) return generated;
     if (target.stages == 0 && stages > 1) continue;
     return ResourceExhausted("with ", stages, " stages the kernel needs ", generated.shared_bytes,

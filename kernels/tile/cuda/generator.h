@@ -15,6 +15,8 @@ struct Target {
   int stages = 0;
   // The most that a block may have. Every card from compute capability 8.0 on has this much.
   int64_t shared_bytes = 99 * kKiB;
+  // Whether the code is for sm_90a alone.
+  bool hopper = false;
   std::string entry = "TileKernel";
 };
 
@@ -27,6 +29,7 @@ struct Generated {
   // 1 if no load runs ahead of its loop.
   int stages = 1;
   int64_t shared_bytes = 0;
+  bool uses_wgmma = false;
 };
 
 // The source holds none of the call's sizes, and serves all calls that pass the kernel's guards.

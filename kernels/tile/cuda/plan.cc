@@ -26,6 +26,7 @@ struct TilePlan final : PlanOf<TileProblem> {
     Choices choices = problem.BlockSizes(variant.settings.symbols);
     choices.emplace_back("warps", absl::StrCat(variant.generated.warps));
     choices.emplace_back("stages", absl::StrCat(variant.generated.stages));
+    if (variant.generated.uses_wgmma) choices.emplace_back("products", "wgmma");
     if (problem.tune) choices.emplace_back("tuning", tuning.how);
     return choices;
   }

@@ -1,10 +1,10 @@
 // The fixed half of a tile kernel. It follows the glue's scalar.h and the generator's definitions
-// of kThreads, kExchangeBytes, Index, Offset and Arguments.
+// of kThreads, kExchangeBytes, kUsesWgmma, Index, Offset and Arguments.
 //
 // A block runs one program. A tile is an array of registers in each thread, as distribution.h
 // describes, and every loop over one is unrolled. Accesses take up to 16 bytes, and a tile that is
 // wholly inside its tensor skips the masks, so memory bounds a kernel without a dot as it does a
-// copy. With one, mma.sync and shared memory do.
+// copy. With one, the tensor cores and shared memory do.
 
 #define KW_DEVICE __device__ __forceinline__
 
@@ -184,16 +184,6 @@ KW_DEVICE void Exchange(T (&to)[To::kCount], const T (&from)[From::kCount], char
   }
 }
 
-template <typename Reduction, typename T>
-KW_DEVICE T Combined(T x, T y) {
-  if constexpr (kSame<T, float> && kSame<Reduction, Max>) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
-    return x;
-  } else {
-    return Reduction::Combine(x, y);
-  }
-}
-
 // Kept gives a register's total. The axis also has the bits kLanes and Warps of a thread's number.
 // `counts(r)` is false for padding. Every thread combines in one order, so that copies stay equal.
 template <typename Reduction, typename Kept, unsigned kLanes, typename Warps, typename T,
@@ -203,13 +193,13 @@ KW_DEVICE void Reduce(T (&totals)[kTotals], const T (&tile)[kCount], char* share
   for (int i = 0; i < kTotals; ++i) totals[i] = Reduction::template Start<T>();
 #pragma unroll
   for (int r = 0; r < kCount; ++r) {
-    if (counts(r)) totals[Kept::Of(r)] = Combined<Reduction>(totals[Kept::Of(r)], tile[r]);
+    if (counts(r)) totals[Kept::Of(r)] = Reduction::Combine(totals[Kept::Of(r)], tile[r]);
   }
 #pragma unroll
   for (unsigned lane = 1; lane < 32; lane *= 2) {
 #pragma unroll
     for (int i = 0; i < ((kLanes & lane) != 0 ? kTotals : 0); ++i) {
-      totals[i] = Combined<Reduction>(totals[i], __shfl_xor_sync(~0U, totals[i], lane));
+      totals[i] = Reduction::Combine(totals[i], __shfl_xor_sync(~0U, totals[i], lane));
     }
   }
   if constexpr (Warps::kCount > 0) {
@@ -228,7 +218,7 @@ KW_DEVICE void Reduce(T (&totals)[kTotals], const T (&tile)[kCount], char* share
         T total = cells[i * kThreads + leader];
 #pragma unroll
         for (int warp = 1; warp < 1 << Warps::kCount; ++warp) {
-          total = Combined<Reduction>(total, cells[i * kThreads + leader + Warps::Of(warp)]);
+          total = Reduction::Combine(total, cells[i * kThreads + leader + Warps::Of(warp)]);
         }
         totals[first + i] = total;
       }
@@ -271,6 +261,7 @@ KW_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memor
 template <int kPending>
 KW_DEVICE void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  if constexpr (kUsesWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
 }
 
@@ -288,6 +279,7 @@ KW_DEVICE int InnerHalf(int matrix) {
 // Slots in shared memory for a 16-bit matrix on its way to the tensor cores. Its columns are the
 // axis that is contiguous in the tensor, which is the tile's first if kSwapped. L says which thread
 // copies what. Pieces of 16 bytes change places within a row, so that ldmatrix has no conflicts.
+// Rows of over 64 elements are cut into slabs of that width, which is the form that wgmma reads.
 template <typename L, int kWidth, int kStep, int kRowBits, int kColumnBits, bool kSwapped>
 struct Stage {
   // Starts a copy, which is done after Put, CommitCopies and AwaitCopies. Outside the tensor it
@@ -352,11 +344,13 @@ struct Stage {
   }
 
   static constexpr unsigned kSlotBytes = 2U << (kRowBits + kColumnBits);
+  static constexpr int kSlabBits = kColumnBits < 6 ? kColumnBits : 6;
+  static constexpr unsigned kSlabBytes = 2U << (kRowBits + kSlabBits);
 
   static KW_DEVICE unsigned Byte(unsigned row, unsigned column) {
-    const unsigned plain = 2 * (row << kColumnBits | column);
-    constexpr unsigned kPieces = kColumnBits < 6 ? 1U << (kColumnBits - 3) : 8;
-    return plain ^ (plain >> (kColumnBits < 6 ? 7 : kColumnBits + 1)) % kPieces * 16;
+    const unsigned plain = 2 * (row << kSlabBits | column % (1U << kSlabBits));
+    return (column >> kSlabBits) * kSlabBytes +
+           (plain ^ (plain >> 7) % (1U << (kSlabBits - 3)) * 16);
   }
   static KW_DEVICE unsigned ByteOf(unsigned position) {
     return kSwapped ? Byte(position % (1U << kRowBits), position >> kRowBits)

@@ -16,7 +16,8 @@ absl::StatusOr<Variant> Variant::Make(const TileProblem& problem, const Settings
   KW_ASSIGN_OR_RETURN(variant.kernel,
                       Verify(problem.definition, {problem.call.tensors, settings.symbols}));
   const Target target{settings.warps, settings.stages,
-                      static_cast<int64_t>(context.properties.sharedMemPerBlockOptin)};
+                      static_cast<int64_t>(context.properties.sharedMemPerBlockOptin),
+                      context.hopper};
   KW_ASSIGN_OR_RETURN(variant.generated, Generate(variant.kernel, target));
   const std::string source = std::move(variant.generated.source);
   KW_ASSIGN_OR_RETURN(variant.library, context.jit.Compile(source, problem.compile_seconds));
