@@ -79,7 +79,10 @@ def _backward_error(
 
 def _time_embedding_bag(torch: Any, table: Any, lookup: list[Array], backward: bool) -> float:
     indices, weights, offsets = (torch.from_numpy(each).cuda() for each in lookup)
-    variables = [each.requires_grad_(backward) for each in (table, weights.to(table.dtype))]
+    variables = [table, weights.to(table.dtype)]
+    # PyTorch has no gradient for bfloat16 weights, so there it does less than we do.
+    differentiable = variables[:1] if table.dtype == torch.bfloat16 else variables
+    wanted = [each.requires_grad_(backward) for each in differentiable]
     forward = functools.partial(
         torch.nn.functional.embedding_bag,
         indices,
@@ -93,7 +96,7 @@ def _time_embedding_bag(torch: Any, table: Any, lookup: list[Array], backward: b
         return time_peer(forward)
     out = forward()
     cotangent = torch.randn_like(out)
-    return time_peer(lambda: torch.autograd.grad(out, variables, cotangent, retain_graph=True))
+    return time_peer(lambda: torch.autograd.grad(out, wanted, cotangent, retain_graph=True))
 
 
 def _measure_training(

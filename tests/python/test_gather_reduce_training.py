@@ -72,6 +72,17 @@ def test_long_groups_of_one_size_are_right(gpu, reduce):
     assert relative_error(out, definition(table, indices, reduce=reduce)) < 3e-7
 
 
+def test_rows_that_no_index_names_get_zeros_in_a_table_of_mostly_such(gpu):
+    rng = np.random.default_rng(5)
+    for dtype, reduce, width in (np.float32, "sum", 12), (kw.bfloat16, "mean", 5):
+        # One row's run is long enough to be cut, and the first and the last row are used.
+        indices = rng.choice([-1, 0, 7, 7, 7, 8, 2999, *rng.integers(3000, size=9)], (100, 9))
+        indices[:20] = rng.integers(3000, size=(20, 9))
+        table, weights = random_table(rng, 3000, width, dtype), rng.random((100, 9), np.float32)
+        gradient, _ = assert_gradients_right(gpu, table, indices, weights, reduce=reduce)
+        assert not np.delete(gradient, indices[indices >= 0], 0).any()
+
+
 def test_zipf_indices_give_the_same_bits_on_every_run(gpu):
     rng = np.random.default_rng(5)
     problem = dataclasses.replace(PROBLEMS["bags"], rows=300, width=16, groups=100)

@@ -4,7 +4,7 @@
 // The first is itself a gather-reduce, of the cotangent's rows, once a stable sort has made a group
 // of each table row's positions. So it needs no atomics, writes each row once, and cuts a heavily
 // repeated row into pieces. For the second, a team of lanes takes a few positions. Memory bounds
-// both.
+// both. Where most rows are unused, the gradient is zeroed, and only the used rows make groups.
 //
 // A maximum first has its results found again, and their ties counted. Its threads take one column.
 #include <algorithm>
@@ -64,6 +64,9 @@ struct Arguments {
   int64_t* sorted_groups;
   void* sorted_weights;
   int64_t* row_offsets;
+  // Null unless there is a group for each sorted position: its row's if it is the first, or else
+  // empty.
+  int64_t* sorted_rows;
   // For a maximum, each result and how many of its group's values equal it.
   void* maxima;
   void* ties;
@@ -104,9 +107,23 @@ __global__ void GroupByRow(const __grid_constant__ Arguments arguments, const ui
     static_cast<Sum*>(arguments.sorted_weights)[number] =
         arguments.Averaged(arguments.Weight<Sum>(positions[number]), group);
   }
-  if (number > arguments.rows) return;
+  uint64_t row = number;
+  if (arguments.sorted_rows == nullptr) {
+    if (number > arguments.rows) return;
+  } else {
+    if (number > arguments.count) return;
+    row = arguments.rows;
+    if (number < arguments.count && rows[number] < row) {
+      row = arguments.sorted_rows[number] = rows[number];
+      if (number == 0 || rows[number - 1] != row) {
+        arguments.row_offsets[number] = number;
+        return;
+      }
+      ++row;
+    }
+  }
   arguments.row_offsets[number] =
-      CountUntil(arguments.count, [&](int64_t i) { return rows[i] >= number; });
+      CountUntil(arguments.count, [&](int64_t i) { return rows[i] >= row; });
 }
 
 // Which values a maximum selected.
@@ -277,7 +294,8 @@ class Stages {
     if (Sorts()) {
       arguments_.sorted_groups = cutter_.Take<int64_t>(count);
       arguments_.sorted_weights = cutter_.Take<Sum>(count);
-      arguments_.row_offsets = cutter_.Take<int64_t>(forward_.rows + 1);
+      arguments_.row_offsets = cutter_.Take<int64_t>(RowGroups() + 1);
+      if (IsSparse()) arguments_.sorted_rows = cutter_.Take<int64_t>(count);
     }
     if (Selects()) {
       arguments_.maxima = cutter_.Take<Sum>(forward_.groups * forward_.width);
@@ -302,8 +320,12 @@ class Stages {
       Launch own = launch;
       own.inputs = inputs;
       own.workspace = scratch_;
+      if (IsSparse()) {
+        KW_RETURN_IF_ERROR(launch.stream.Fill(launch.output(0), 0,
+                                              forward_.rows * forward_.width * sizeof(Table)));
+      }
       KW_RETURN_IF_ERROR(Selects() ? ReadMaxima(transposed, own, false)
-                                   : ReduceTables({&transposed, 1}, own));
+                                   : ReduceIntoRows(transposed, arguments_.sorted_rows, own));
     }
     if (problem_.weights_gradient && arguments_.count > 0) {
       const int size = Selects() ? 1 : RowProduct<Table>::kSize;
@@ -325,6 +347,8 @@ class Stages {
   }
   bool Selects() const { return forward_.reduction == Reduction::kMax && forward_.width > 0; }
   bool Sorts() const { return problem_.table_gradient && forward_.width > 0; }
+  bool IsSparse() const { return !Selects() && forward_.rows > 2 * forward_.index_count(); }
+  int64_t RowGroups() const { return IsSparse() ? forward_.index_count() : forward_.rows; }
   int CotangentAlignment() const {
     return RowAlignment(forward_.width * SizeOf(forward_.out_dtype), 0, kVectorBytes);
   }
@@ -341,7 +365,7 @@ class Stages {
     transposed.width = forward_.width;
     transposed.row_stride = forward_.width;
     transposed.row_alignment = CotangentAlignment();
-    transposed.groups = forward_.rows;
+    transposed.groups = RowGroups();
     transposed.index_shape = {forward_.index_count()};
     return transposed;
   }
@@ -378,7 +402,7 @@ class Stages {
     if (!Sorts()) return absl::OkStatus();
     KW_RETURN_IF_ERROR(sort.Sort(std::bit_width<uint64_t>(forward_.rows), stream));
     GroupByRow<Sum>
-        <<<CeilDiv(std::max(arguments_.count, forward_.rows + 1), kThreads), kThreads, 0, stream>>>(
+        <<<CeilDiv(std::max(arguments_.count, RowGroups() + 1), kThreads), kThreads, 0, stream>>>(
             arguments_, sort.keys(), sort.values());
     return absl::OkStatus();
   }

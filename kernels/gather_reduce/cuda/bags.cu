@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kCombineWarps* kLanes)
       }
       Sum result[] = {sum};
       Finish(bags.reduction, rows_used, result);
-      StoreSums(result, bag.out, bag.out_dtype, bag.width, group, column);
+      StoreSums(result, bag.out, bag.out_dtype, bag.width, bags.OutRow(group), column);
     }
     __syncthreads();
   }
@@ -219,6 +219,13 @@ absl::Status PreloadReduceTables() {
   }
   KW_RETURN_IF_ERROR(Preload(CombinePieces<float>));
   return Preload(CombinePieces<double>);
+}
+
+absl::Status ReduceIntoRows(const GatherReduceProblem& table, const int64_t* out_rows,
+                            const Launch& launch) {
+  Bags bags{.out_rows = out_rows};
+  bags.Add(table, launch, 0);
+  return EnqueueRows(bags, table.table_dtype, NativeStream(launch.stream));
 }
 
 absl::Status ReduceTables(absl::Span<const GatherReduceProblem> tables, const Launch& launch) {

@@ -67,7 +67,13 @@ struct Bags {
   // Enqueues the second kernel, where there can be pieces.
   void Combine(bool doubles, cudaStream_t stream) const;
 
+  __device__ int64_t OutRow(int64_t group) const {
+    return out_rows == nullptr ? group : out_rows[group];
+  }
+
   Bag bags[kBagsPerLaunch];
+  // If set, each group's row of the output. An empty group then has none.
+  const int64_t* out_rows = nullptr;
   int count = 0;
   // Of all the bags.
   int64_t positions = 0;
@@ -140,10 +146,12 @@ __global__ void __launch_bounds__(kBagThreads, Reader::kResidentBlocks)
     if (column == 0) bag.headers[task] = {exists ? group : Groups::kNoGroup, 0};
     if (!exists) return;
     positions = {std::max(positions.begin, window_begin), std::min(positions.end, window_end)};
-  } else if (bag.IsLong(positions)) {
+  } else if (bag.IsLong(positions) ||
+             (bags.out_rows != nullptr && positions.begin == positions.end)) {
     return;
   }
 
+  const int64_t row = is_piece ? task : bags.OutRow(group);
   const int64_t step = bag.RowItems<Reader>() * Reader::kSize;
   Sum sums[Reader::kRuns][Reader::kSize];
   for (auto& run : sums) {
@@ -157,7 +165,7 @@ __global__ void __launch_bounds__(kBagThreads, Reader::kResidentBlocks)
     if (column + run * step >= bag.width) return;
     if (!is_piece) Finish(bags.reduction, rows_used, sums[run]);
     StoreSums(sums[run], is_piece ? bag.partials() : bag.out, is_piece ? kSumDType : bag.out_dtype,
-              bag.width, is_piece ? task : group, column + run * step);
+              bag.width, row, column + run * step);
   }
 }
 

@@ -23,6 +23,11 @@ struct Cuts {
 
 absl::Status PreloadReduceTables();
 
+// Stores each group that is not empty in its own row of `out_rows`, which is on the device. With
+// none, it stores every group in turn.
+absl::Status ReduceIntoRows(const GatherReduceProblem& table, const int64_t* out_rows,
+                            const Launch& launch);
+
 // The launch is that of a GatherReduceTablesProblem, with the workspace of each table's Cuts. The
 // tables have one reduction.
 absl::Status ReduceTables(absl::Span<const GatherReduceProblem> tables, const Launch& launch);
