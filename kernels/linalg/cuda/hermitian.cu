@@ -1,7 +1,7 @@
 // to[k] = (from[k] + conj(from[-k])) / 2 where the half spectrum holds both, which is at frequency
 // 0 and at the highest of an even length along the last axis. Elsewhere to[k] = from[k].
 //
-// A thread takes one element, and memory bounds it.
+// A plain copy, which memory bounds, is followed by a kernel for those two columns.
 #include "kernels/linalg/cuda/hermitian.h"
 #include "kernels/linalg/cuda/numbers.cuh"
 #include "kernels/runtime/cuda/context.h"
@@ -18,24 +18,23 @@ struct Lengths {
 
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
-    HermitianKernel(const void* from, void* to, int64_t elements, Lengths lengths) {
+    HermitianKernel(const void* from, void* to, int64_t lines, Lengths lengths) {
   const auto* const source = static_cast<const Complex<Real>*>(from);
   const int64_t stored = lengths.columns / 2 + 1;
-  ForEach(elements, [&](int64_t i) {
-    Complex<Real> value = source[i];
-    const int64_t line = i / stored;
-    const int64_t column = i - line * stored;
-    if (column == 0 || 2 * column == lengths.columns) {
-      const int64_t row = line % lengths.rows;
-      const int64_t plane = line / lengths.rows % lengths.planes;
-      const int64_t other = line +
-                            ((lengths.planes - plane) % lengths.planes - plane) * lengths.rows +
-                            (lengths.rows - row) % lengths.rows - row;
-      const Complex<Real> mirror = source[other * stored + column];
-      value = {value.real / 2 + mirror.real / 2,
-               other == line ? 0 : value.imaginary / 2 - mirror.imaginary / 2};
-    }
-    static_cast<Complex<Real>*>(to)[i] = value;
+  ForEach(2 * lines, [&](int64_t i) {
+    if (i % 2 == 1 && lengths.columns % 2 == 1) return;
+    const int64_t line = i / 2;
+    const int64_t column = i % 2 * (stored - 1);
+    const int64_t row = line % lengths.rows;
+    const int64_t plane = line / lengths.rows % lengths.planes;
+    const int64_t other = line +
+                          ((lengths.planes - plane) % lengths.planes - plane) * lengths.rows +
+                          (lengths.rows - row) % lengths.rows - row;
+    const Complex<Real> value = source[line * stored + column];
+    const Complex<Real> mirror = source[other * stored + column];
+    static_cast<Complex<Real>*>(to)[line * stored + column] = {
+        value.real / 2 + mirror.real / 2,
+        other == line ? 0 : value.imaginary / 2 - mirror.imaginary / 2};
   });
 }
 
@@ -46,10 +45,13 @@ absl::Status CopyHermitianPart(const FftProblem& problem, const void* from, void
   Dims lengths = problem.lengths;
   lengths.insert(lengths.begin(), FftProblem::kMaxAxes - lengths.size(), 1);
   const int64_t elements = count * ElementCount(problem.Spectrum());
+  KW_RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(to, from, elements * 2 * SizeOf(problem.real),
+                                          cudaMemcpyDeviceToDevice, NativeStream(stream)));
+  const int64_t lines = count * lengths[0] * lengths[1];
   const auto kernel =
       problem.real == DType::kFloat32 ? HermitianKernel<float> : HermitianKernel<double>;
-  kernel<<<BlocksFor(CeilDiv(elements, kThreads)), kThreads, 0, NativeStream(stream)>>>(
-      from, to, elements, Lengths{lengths[0], lengths[1], lengths[2]});
+  kernel<<<BlocksFor(CeilDiv(2 * lines, kThreads)), kThreads, 0, NativeStream(stream)>>>(
+      from, to, lines, Lengths{lengths[0], lengths[1], lengths[2]});
   return LaunchStatus("HermitianKernel");
 }
 
