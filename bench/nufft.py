@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,8 @@ _CASES = (
     _Case("double3d", (256,) * 3, 1 << 24, (32.0, 18.3), 160, 1.2, real=np.float64, eps=1e-6),
 )
 
+# Each is of a new copy of the points. The first also loads kernels and grows the pool.
+_SORTS = 9
 # The peer's least measured error is 0.9 eps, and ours may be half as much again.
 _TOLERANCE_IN_EPS = 1.5 * 0.9
 
@@ -125,8 +128,12 @@ def _measure(case: _Case, kind: int, gpu: kw.Connection) -> Measurement:
     def call(at: kw.RemoteTensor = points) -> Any:
         return transform(at, resident, eps=case.eps, keep=True)
 
-    # The first sort also loads kernels and grows the pool, so it is given them in another order.
-    call(points[::-1]).release()
+    def prepare_seconds() -> float:
+        call(gpu.multiply(points, 1, keep=True)).release()
+        assert gpu.last_timing is not None
+        return gpu.last_timing.prepare
+
+    prepare_ms = statistics.median(prepare_seconds() for _ in range(_SORTS)) * 1e3
     result = call()
     timing = gpu.last_timing
     assert timing is not None
@@ -138,7 +145,7 @@ def _measure(case: _Case, kind: int, gpu: kw.Connection) -> Measurement:
     return Measurement(
         ms=time_ours(gpu, call),
         error=error,
-        prepare_ms=timing.prepare * 1e3,
+        prepare_ms=prepare_ms,
         peer_ms=_peer_ms(case, kind, data),
         extra=extra,
     )
