@@ -43,6 +43,8 @@ _functions: "weakref.WeakValueDictionary[str, Function]" = weakref.WeakValueDict
 # Nothing says when a compiled graph that names one of these is gone. They are attributes, since
 # Dynamo would not see the keys that a dict gains while it traces.
 _compiled = types.SimpleNamespace()
+# Older releases cannot pass an instance to a function whose result is assumed to be constant.
+_HIDES_INSTANCES = torch.__version__ < "2.16"
 
 
 def wrap(program: Callable[..., Any], gpu: Connection | None = None) -> Callable[..., Any]:
@@ -105,16 +107,19 @@ def _is_plain(leaf: Any) -> bool:
 
 
 def _unless_instance(leaf: Any) -> Any:
-    """Hide an instance, which PyTorch 2.11 cannot pass to `_name_for`."""
-    return None if hasattr(leaf, "__dict__") and not isinstance(leaf, type) else leaf
+    is_instance = hasattr(leaf, "__dict__") and not isinstance(leaf, type)
+    return None if _HIDES_INSTANCES and is_instance else leaf
 
 
 @torch.compiler.assume_constant_result
 def _name_for(identities: list[int | None], structure: Any, *constants: Any) -> str:
     """Name the function of a source and its leaves. Hidden ones are found by their ids."""
-    hidden = {at for at, each in zip(identities, constants, strict=True) if each is None}
-    found: dict[int | None, Any] = {id(x): x for x in gc.get_objects() if id(x) in hidden}
-    source, *leaves = (found.get(at, each) for at, each in zip(identities, constants, strict=True))
+    pairs = list(zip(identities, constants, strict=True))
+    hidden = {at for at, each in pairs if at is not None and each is None}
+    found = {id(each): each for each in gc.get_objects() if id(each) in hidden} if hidden else {}
+    if len(found) < len(hidden):
+        raise InvalidArgument("torch.compile after gc.freeze() needs PyTorch 2.16 or later")
+    source, *leaves = (found[at] if at in hidden else each for at, each in pairs)
     return _name_of(source.function((structure, tuple(leaves))))
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,6 +71,16 @@ def test_a_compiled_function_notices_another_descriptor_number_or_size(gpu):
         np.testing.assert_allclose(result["scaled"].detach(), by * expected)
         assert result["signs"].tolist() == (expected > 0).tolist()
         assert result["nothing"] is None
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older releases refuse it")
+def test_compiling_works_after_the_collector_is_frozen(gpu):
+    double = kwt.wrap(lambda x: 2 * x, gpu)
+    gc.freeze()
+    try:
+        assert compiled(double)(torch.tensor(3.0)) == 6
+    finally:
+        gc.unfreeze()
 
 
 Pair = collections.namedtuple("Pair", "first second")
