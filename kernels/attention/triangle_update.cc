@@ -11,6 +11,7 @@
 
 #include "kernels/graph/arrays.h"
 #include "kernels/graph/math.h"
+#include "kernels/graph/matmul.h"
 
 namespace kernelwire {
 namespace {
@@ -109,6 +110,9 @@ absl::Status Check(const Options& options, Operands operands) {
   if (!std::isfinite(options.eps()) || options.eps() < 0) {
     return InvalidArgument("eps is ", options.eps(), ", but must be finite and not negative");
   }
+  if (!v1::AttentionCompute_IsValid(options.compute())) {
+    return InvalidArgument("compute is ", options.compute(), ", which this server does not know");
+  }
   if (Options::Direction_IsValid(options.direction())) return absl::OkStatus();
   return InvalidArgument("direction is ", options.direction(), ", which this server does not know");
 }
@@ -126,6 +130,9 @@ class Update {
         eps_(options.has_eps() ? options.eps() : kDefaultEps),
         is_incoming_(options.direction() == Options::DIRECTION_INCOMING) {
     inputs_.resize(kInputCount);
+    if (dtype_ == DType::kFloat32 && options.compute() == v1::ATTENTION_COMPUTE_TF32) {
+      products_.compute = Compute::k32FFastTf32;
+    }
   }
 
   absl::StatusOr<Term> Add() const {
@@ -141,6 +148,8 @@ class Update {
 
  private:
   static Term Wide(Term x) { return Cast(x, graph::Widened(x.dtype())); }
+
+  absl::StatusOr<Term> Product(Term a, Term b) const { return BatchedMatmul(a, b, products_); }
 
   // A vector of parameters, which broadcasts along `axis` of `like`.
   Term Along(Input input, int axis, Term like) const {
@@ -172,8 +181,8 @@ class Update {
   absl::StatusOr<Term> Project(Term rows, Input weight, Input bias, int axis) const {
     const Term matrix =
         Reshape(Cast(inputs_[weight], dtype_), WithFirst(1, inputs_[weight].shape()));
-    KW_ASSIGN_OR_RETURN(const Term product, axis == 0 ? BatchedMatmul(matrix, Swapped(rows))
-                                                      : BatchedMatmul(rows, Swapped(matrix)));
+    KW_ASSIGN_OR_RETURN(const Term product, axis == 0 ? Product(matrix, Swapped(rows))
+                                                      : Product(rows, Swapped(matrix)));
     Dims shape = pairs_;
     shape.insert(shape.begin() + axis, matrix.size(1));
     const Term result = Wide(Reshape(product, shape));
@@ -200,7 +209,7 @@ class Update {
     const Term a = Slice(both, {{0, matrices}, {0, length}, {0, length}});
     const Term b = Slice(both, {{matrices, matrices}, {0, length}, {0, length}});
     KW_ASSIGN_OR_RETURN(const Term sums,
-                        is_incoming_ ? BatchedMatmul(Swapped(a), b) : BatchedMatmul(a, Swapped(b)));
+                        is_incoming_ ? Product(Swapped(a), b) : Product(a, Swapped(b)));
     return Reshape(sums, shape);
   }
 
@@ -210,6 +219,7 @@ class Update {
   const DType dtype_;
   const double eps_;
   const bool is_incoming_;
+  MatmulOptions products_;
 };
 
 }  // namespace

@@ -47,6 +47,17 @@ def test_the_error_is_at_most_twice_pytorchs(gpu, direction, dtype, batch, lengt
     assert relative_error(found, expected) <= allowed
 
 
+def test_precision_allows_tf32_only_when_asked(gpu):
+    x, mask = random_pairs(1, 64, 64, np.float32)
+    arguments = {"x": x, "mask": mask} | update_weights(64, 64, 64, np.float32)
+    expected = expected_update("outgoing", **arguments)
+    for precision, tolerance in (None, 2e-6), ("IEEE", 2e-6), ("TF32", 4e-3):
+        found = gpu.triangle_multiplicative_update(precision=precision, **arguments)
+        assert relative_error(found, expected) < tolerance
+    with pytest.raises(kw.InvalidArgument, match="precision is 'fast', but must be one of"):
+        gpu.triangle_multiplicative_update(precision="fast", **arguments)
+
+
 @both_directions
 @pytest.mark.parametrize("leading", [(), (1,), (2, 3)], ids=str)
 @pytest.mark.parametrize("length", [0, 1, 5])

@@ -16,6 +16,12 @@ COMPUTE = {
 }
 
 
+_PRECISIONS = COMPUTE | {
+    "DEFAULT": attention_pb2.ATTENTION_COMPUTE_TF32,
+    "TF32": attention_pb2.ATTENTION_COMPUTE_TF32,
+    "TF32x3": attention_pb2.ATTENTION_COMPUTE_FLOAT32,
+    "IEEE": attention_pb2.ATTENTION_COMPUTE_FLOAT32,
+}
 _DIRECTIONS = {
     "outgoing": attention_pb2.TriangleMultiplicativeUpdate.DIRECTION_OUTGOING,
     "incoming": attention_pb2.TriangleMultiplicativeUpdate.DIRECTION_INCOMING,
@@ -113,6 +119,7 @@ class TriangleAttentionOperations(Caller[R]):
         g_out_weight: Argument | None = None,
         g_out_bias: Argument | None = None,
         eps: float = 1e-5,
+        precision: str | None = None,
         **options: Unpack[CallOptions],
     ) -> R:
         """Compute AlphaFold's multiplicative update, with the arguments of cuEquivariance's.
@@ -139,6 +146,8 @@ class TriangleAttentionOperations(Caller[R]):
             g_out_weight: `[O, C]`.
             g_out_bias: `[O]`.
             eps: What both norms add to the variance.
+            precision: `"tf32"` lets a GPU round float32 factors to 11 bits. cuEquivariance's names
+                `"TF32"` and `"DEFAULT"` mean that too, and `"IEEE"` and `"TF32x3"` full float32.
             **options: `keep`, `timeout` and `priority`.
 
         Returns:
@@ -146,6 +155,7 @@ class TriangleAttentionOperations(Caller[R]):
         """
         step = job_pb2.Step()
         step.triangle_multiplicative_update.direction = choose("direction", direction, _DIRECTIONS)
+        step.triangle_multiplicative_update.compute = choose("precision", precision, _PRECISIONS)
         with reading("eps"):
             step.triangle_multiplicative_update.eps = float(eps)
         inputs = (
