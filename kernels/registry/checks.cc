@@ -116,7 +116,8 @@ absl::Status DifferentiateStep(const v1::Step& step, graph::Derivation& derivati
     case v1::Step::kToeplitzNormal:
       return DifferentiateToeplitzNormal(step, derivation);
     default:
-      return graph::NoRule();
+      // A step that a gradient added has no name in the user's program.
+      return Unimplemented(OperationName(step), " has no derivative rule");
   }
 }
 

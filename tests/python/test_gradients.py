@@ -245,6 +245,9 @@ def test_an_operation_with_no_rule_says_so_by_name(gpu):
         gpu.grad(attend)(q)
     with pytest.raises(kw.Unimplemented, match=r"\(loop\): the operation has no derivative rule"):
         gpu.grad(lambda x: gpu.loop(lambda c: c * x, 1.0, 3)[0])(2.0)
+    slope = gpu.grad(lambda q: gpu.attention(q, q, q).sum())
+    with pytest.raises(kw.Unimplemented, match="attention_backward has no derivative rule"):
+        gpu.grad(lambda q: slope(q).sum())(q[0])
     # It needs none where the gradient does not pass through it.
     assert gpu.grad(lambda x: x * attend(q))(2.0) == 32
 
