@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import kernelwire as kw
+from problems.mace import u_matrices
+from problems.pairformer import update_weights
 
 PRODUCT = kw.TensorProduct.channelwise("2x0e+2x1o", "0e+1o", "0e+1o")
+CONTRACTION = kw.SymmetricContraction([u_matrices(1, degree, 2) for degree in (0, 1)])
 
 
 @dataclass
@@ -69,5 +72,17 @@ def cases():
             real(*[(1, 2, 1, 3, 8)] * 3, (1, 1, 1, 3, 3), dtype=np.float32),
             keywords={"scale": 0.3},
             **coarse,
+        ),
+        "symmetric_contraction": Case(
+            "symmetric_contraction",
+            real((3, 2, 4), (2, CONTRACTION.weight_count, 2)),
+            (CONTRACTION,),
+            {"species": np.array([1, 0, 1])},
+            order=2,
+        ),
+        "triangle_multiplicative_update": Case(
+            "triangle_multiplicative_update",
+            real((2, 2, 3)),
+            keywords=update_weights(3, 4, 2, np.float64),
         ),
     }

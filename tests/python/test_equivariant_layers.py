@@ -1,6 +1,7 @@
 """What equivariant models use round the product: its constructors, harmonics and contractions."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -167,6 +168,30 @@ def test_the_symmetric_contraction_equals_its_einsums(gpu):
         gpu.symmetric_contraction(contraction, x, weights, species + 1)
     with pytest.raises(kw.InvalidArgument, match="irrep 0 and degree 2 has shape"):
         kw.SymmetricContraction([[np.ones((9, 1)), np.ones((9, 8, 1))]])
+
+
+def test_a_mace_modules_weights_load_by_irrep_degree_and_species(gpu):
+    rng = np.random.default_rng(1)
+    x, species = rng.standard_normal((4, 2, 9)), np.array([2, 0, 1, 2])
+    contractions, blocks = [], []
+    for matrices in u_matrices(2, 0, 3), u_matrices(2, 1, 3):
+        weights = [rng.standard_normal((3, each.shape[-1], 2)) for each in matrices]
+        block = 0
+        for degree in 3, 2, 1:
+            term = np.einsum("...k,bkc->bc...", matrices[degree - 1], weights[degree - 1][species])
+            block = np.einsum("bc...i,bci->bc...", block + term, x)
+        blocks.append(block.reshape(4, -1))
+        contractions.append(
+            SimpleNamespace(
+                correlation=3,
+                U_tensors=lambda degree, own=matrices: torch.tensor(own[degree - 1]),
+                weights_max=torch.tensor(weights[2]),
+                weights=[torch.tensor(weights[1]), torch.tensor(weights[0])],
+            )
+        )
+    loaded, weights = kw.SymmetricContraction.from_mace(SimpleNamespace(contractions=contractions))
+    result = gpu.symmetric_contraction(loaded, x, weights, species)
+    assert relative_error(result, np.hstack(blocks)) < 1e-12
 
 
 def test_cuequivariances_descriptors_equal_its_own_evaluation(gpu):

@@ -31,7 +31,7 @@ def data(name, shape, bits=32):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("bits", [32, 64])
-def test_any_length_has_full_accuracy(gpu, backend, name, bits):
+def test_any_length_has_full_accuracy(gpu, name, bits):
     # The largest is a prime, at which a quadratic method would take minutes.
     for n in [
         *range(1, 18),
@@ -41,7 +41,7 @@ def test_any_length_has_full_accuracy(gpu, backend, name, bits):
         1000,
         1024,
         2 * 1009,
-        65_537 if backend == "cpu" else 257,
+        65_537,
     ]:
         x = data(name, (3, n // 2 + 1 if name == "irfft" else n), bits)
         compare(gpu, name, x, -1, n=n if name == "irfft" else None)

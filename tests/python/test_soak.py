@@ -18,6 +18,7 @@ import pytest
 
 import kernelwire as kw
 from conftest import flags_for
+from examples.tile import add
 from problems import gather_reduce, nufft, tensor_product, triangle_attention
 from problems.common import relative_error
 from support import eventually, http, metric, process_status
@@ -86,6 +87,30 @@ class Client:
         result = self.gpu.tensor_product(product, *operands)
         assert relative_error(result, PRODUCT.evaluate(*operands)) < 1e-12
 
+    def compute(self):
+        """A gradient, a loop, general attention, linear algebra, routing and a tile kernel."""
+        gpu, rows = self.gpu, len(self.table)
+        weights = self.rng.standard_normal((16, 16), np.float32)
+
+        @gpu.program
+        def mixed(table, weights):
+            halved, _ = gpu.loop(lambda carry: carry / 2, table, 3)
+            keys = table[None, None]
+            return (
+                gpu.grad(lambda x: (x @ weights).sum())(table),
+                gpu.fft(halved, -1),
+                gpu.attention(0 * keys, keys, keys)[0, 0, 0],
+                gpu.argsort(table[:, 0]),
+            )
+
+        gradient, spectrum, mean, order = mixed(self.resident, weights)
+        np.testing.assert_allclose(gradient, np.tile(weights.sum(1), (rows, 1)), atol=1e-5)
+        assert relative_error(spectrum, np.fft.fft(self.table / 8)) < 1e-6
+        np.testing.assert_allclose(mean, self.table.mean(0), atol=1e-5)
+        assert np.array_equal(order, np.argsort(self.table[:, 0], kind="stable"))
+        total = gpu.tile_kernel(add.kernel, *weights[:2], kw.tile.Output((16,), np.float32))
+        assert np.array_equal(total, weights[0] + weights[1])
+
     def move(self):
         array = np.frombuffer(self.rng.bytes(self.rng.integers(1 << 20, 3 << 20)), np.uint8)
         assert np.array_equal(self.gpu.put(array).numpy(), array)
@@ -113,8 +138,8 @@ def visit(address, round_number, number):
     rng = np.random.default_rng([round_number, number])
     with kw.connect(address, token=f"token{number % TENANTS}", timeout=120) as gpu:
         client = Client(gpu, rng)
-        names = ["gather", "keep", "attend", "transform", "multiply", "err", "give_up", "move"]
-        chosen = rng.choice(names, ACTIONS, p=[0.14] * 7 + [0.02])
+        names = ["gather", "keep", "attend", "transform", "multiply", "compute", "err", "give_up"]
+        chosen = rng.choice([*names, "move"], ACTIONS, p=[0.1225] * 8 + [0.02])
         for name in chosen:
             getattr(client, name)()
         # Some leave with a job in flight.
@@ -159,7 +184,7 @@ def test_a_soak_gets_no_wrong_answer_and_the_server_stays_level(
     for gauge in ("queued_jobs", "running_jobs", "handles", "pool_used_bytes", "derived_bytes"):
         eventually(lambda gauge=gauge: metric(server, gauge) == 0)
     print(f"{metric(server, 'jobs_total'):.0f} jobs in {len(levels)} rounds:", dict(done))
-    assert len(done) == 8
+    assert len(done) == 9
     assert metric(server, "jobs_total", status="INTERNAL") == 0
     assert http(server, "/readyz")[0] == 200
     # The first half warms the caches and the allocator's arenas up.

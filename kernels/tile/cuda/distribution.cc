@@ -73,7 +73,7 @@ bool SuitsWarpgroups(const Kernel& kernel, const std::vector<bool>& staged, cons
       return false;
   }
   const int group_bits = thread_bits - kGroupThreadBits;
-  // With more threads or more sums, registers would spill while the product is in flight.
+  // With more threads or more sums, the sums alone would not fit the registers.
   return group_bits >= 0 && group_bits <= BitsOf(dot.shape) - 2 * kGroupBlockBits &&
          BitsOf(dot.shape) <= std::min(thread_bits + 7, 15) && thread_bits <= 9;
 }

@@ -91,6 +91,9 @@ constexpr Example kExamples[] = {
     {"FLOAT64 5 3; FLOAT32 7 3; -; INT64 7; INT32 7", R"(tensor_product {
         irreps_in1 { multiplicity: 3 } irreps_in2 { multiplicity: 3 } irreps_out { multiplicity: 3 }
         instructions { mode: CONNECTION_MODE_UUU } layout: IRREP_LAYOUT_IR_MUL num_nodes: 4 })"},
+    {"FLOAT32 5 3", "spherical_harmonics { ls: [0, 2, 1] normalize: true }"},
+    {"FLOAT32 2 3", "axis_size { axis: -1 }"},
+    {"FLOAT32 2 3", "identity { stop_gradient: true }"},
     {"", "full { value { real: 2 } shape: [2, 3] dtype: DTYPE_FLOAT16 }"},
     {"", "arange { start: 1 stop: 9 step: 3 }"},
     {"FLOAT32 2 3; INT32 3", "elementwise { function: FUNCTION_POWER }"},
