@@ -222,7 +222,10 @@ def test_vdot_conjugates_its_first_operand(gpu):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(5, 1), (7, 33), (9, 4096), (2, 150_000), (3, 4, 40), (0, 5)])
+@pytest.mark.parametrize(
+    "shape",
+    [(5, 1), (7, 33), (9, 4096), (5, 1032), (2, 8192), (2, 8200), (2, 150_000), (3, 4, 40), (0, 5)],
+)
 def test_softmax_and_layer_norm_are_one_kernel_each(gpu, dtype, shape):
     x, weight, bias = sample(dtype, shape), sample(dtype, shape[-1], 1), sample(dtype, shape[-1], 2)
     wide = x.astype(float)

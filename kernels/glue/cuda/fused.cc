@@ -16,7 +16,7 @@ struct FusedPlan final : PlanOf<FusedProblem> {
     for (glue::FusedLaunch& each : glue::FusedLaunches(problem, launch, card_threads)) {
       void* parameters[] = {each.arguments.data()};
       KW_RETURN_IF_ERROR(
-          CudaStatus(cudaLaunchKernel(each.wide ? wide : narrow, each.blocks, glue::kBlockThreads,
+          CudaStatus(cudaLaunchKernel(kernels[each.kernel], each.blocks, glue::kBlockThreads,
                                       parameters, 0, NativeStream(launch.stream)),
                      "launching a fused kernel"));
     }
@@ -24,8 +24,8 @@ struct FusedPlan final : PlanOf<FusedProblem> {
   }
 
   KernelLibrary library;
-  const void* wide = nullptr;
-  const void* narrow = nullptr;
+  // By FusedLaunch::Kernel.
+  std::vector<const void*> kernels;
   int64_t card_threads = 0;
 };
 
@@ -34,8 +34,11 @@ struct FusedPlan final : PlanOf<FusedProblem> {
 PlanOr PlanFusedOnCuda(const FusedProblem& problem, const CudaContext& context) {
   auto plan = std::make_unique<FusedPlan>();
   KW_ASSIGN_OR_RETURN(plan->library, context.jit.Compile(glue::Generate(problem)));
-  KW_ASSIGN_OR_RETURN(plan->wide, plan->library.Kernel("WideKernel"));
-  KW_ASSIGN_OR_RETURN(plan->narrow, plan->library.Kernel("NarrowKernel"));
+  std::vector names = {"NarrowKernel", "WideKernel"};
+  if (glue::HeldSteps(problem.expression) > 0) names.push_back("HeldKernel");
+  for (const char* name : names) {
+    KW_ASSIGN_OR_RETURN(plan->kernels.emplace_back(), plan->library.Kernel(name));
+  }
   plan->card_threads =
       context.properties.multiProcessorCount * context.properties.maxThreadsPerMultiProcessor;
   return plan;

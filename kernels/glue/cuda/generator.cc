@@ -15,6 +15,11 @@ namespace {
 constexpr int kAccessBytes = 16;
 // More would take too many registers.
 constexpr int kMaxWideColumns = 8;
+// A lane holds this many elements of up to so many values. Their code is unrolled, so it is bounded
+// too.
+constexpr int kHeldElements = 32;
+constexpr int kMaxHeldValues = 3;
+constexpr size_t kMaxHeldInstructions = 48;
 
 // The name in scalar.h.
 std::string TypeName(DType dtype) {
@@ -25,7 +30,9 @@ std::string TypeName(DType dtype) {
 
 class Printer {
  public:
-  explicit Printer(const Expression& expression) : expression_(expression) {}
+  // With `held_steps`, each value that varies is an array, and is computed in one phase only.
+  Printer(const Expression& expression, int held_steps)
+      : expression_(expression), held_steps_(held_steps) {}
 
   std::string Body() {
     Line("const Team<kWidth> team(arguments);");
@@ -75,7 +82,7 @@ class Printer {
       Line("auto v$0 = $1::Start<$2>();", value, Name(each.opcode),
            TypeName(RegisterOf(each.dtype)));
     }
-    if (!sweep.empty()) Sweep(phase, sweep);
+    if (!sweep.empty()) held_steps_ > 0 ? HeldSweep(phase, sweep) : Sweep(phase, sweep);
     for (const int value : reductions) {
       const Instruction& each = expression_.instructions[value];
       Line("v$0 = team.template Finish<$1>(v$0, $2, $3);", value, Name(each.opcode), each.source,
@@ -88,13 +95,62 @@ class Printer {
     Open("if (team.Sweeps($0))", phase);
     Open("for (Signed position = team.first; position < team.end; position += team.step)");
     Line("const Cursor cursor = team.At(position);");
-    std::set<int> read;
+    for (const int number : Loaded(values)) Read(number, "cursor", "kWidth");
+    Step(phase, values);
+    Close();
+    Close();
+  }
+
+  // All loads come first, so that they are in flight together.
+  void HeldSweep(int phase, std::vector<int> values) {
+    std::erase_if(values, [&](int value) { return !held_.insert(value).second; });
     for (const int value : values) {
       const Instruction& each = expression_.instructions[value];
-      if (each.opcode == Opcode::kLoad && read.insert(each.source).second) {
-        Read(each.source, "cursor", "kWidth");
-      }
+      if (IsReduction(each.opcode)) continue;
+      Line("$0 v$1[$2][kWidth];", TypeName(RegisterOf(each.dtype)), value, held_steps_);
     }
+    const auto for_steps = [&](auto body) {
+      Line("#pragma unroll");
+      Open("for (int step = 0; step < $0; ++step) if (team.Has(step))", held_steps_);
+      Line("const Cursor cursor = team.AtStep(step);");
+      body();
+      Close();
+    };
+    const std::set<int> loaded = Loaded(values);
+    Open("");
+    for (const int number : loaded) {
+      const DType dtype = expression_.accesses[number].dtype;
+      Line("Pack<$1, $2 * kWidth> packs$0[$3];", number, TypeName(dtype), PartsOf(dtype),
+           held_steps_);
+    }
+    // A later phase's are mostly weights that every row shares, and need not take the registers.
+    const auto load = [&] {
+      for (const int number : loaded) {
+        Read(number, "cursor", "kWidth");
+        Line("packs$0[step] = a$0;", number);
+      }
+    };
+    if (phase == 0) for_steps(load);
+    for_steps([&] {
+      for (const int number : loaded) {
+        phase == 0 ? Line("const auto& a$0 = packs$0[step];", number)
+                   : Read(number, "cursor", "kWidth");
+      }
+      Step(phase, values);
+    });
+    Close();
+  }
+
+  std::set<int> Loaded(const std::vector<int>& values) const {
+    std::set<int> accesses;
+    for (const int value : values) {
+      const Instruction& each = expression_.instructions[value];
+      if (each.opcode == Opcode::kLoad) accesses.insert(each.source);
+    }
+    return accesses;
+  }
+
+  void Step(int phase, const std::vector<int>& values) {
     std::vector<int> written;
     for (int number = 0; number < expression_.accesses.size(); ++number) {
       if (expression_.PhaseOf(expression_.accesses[number]) == phase) written.push_back(number);
@@ -106,8 +162,11 @@ class Printer {
     for (const int number : written) Fill(number);
     Close();
     for (const int number : written) Write(number, "cursor");
-    Close();
-    Close();
+  }
+
+  bool IsHeld(int value) const { return held_steps_ > 0 && expression_.instructions[value].varies; }
+  std::string NameOf(int value) const {
+    return absl::StrCat("v", value, IsHeld(value) ? "[step][i]" : "");
   }
 
   void Read(int number, absl::string_view cursor, absl::string_view width) {
@@ -123,8 +182,11 @@ class Printer {
   void Fill(int number) {
     const Access& access = expression_.accesses[number];
     for (int part = 0; part < PartsOf(access.dtype); ++part) {
-      Line("$0 = Narrow<$1>(v$2);", Element(number, part), TypeName(access.dtype),
-           access.values[part]);
+      // What is about to be narrowed need not be rounded to the same dtype first.
+      const Instruction& each = expression_.instructions[access.values[part]];
+      const bool rounds = each.opcode == Opcode::kConvert && each.dtype == RealOf(access.dtype);
+      Line("$0 = Narrow<$1>($2);", Element(number, part), TypeName(access.dtype),
+           NameOf(rounds ? each.arguments[0] : access.values[part]));
     }
   }
   void Write(int number, absl::string_view cursor) {
@@ -142,16 +204,24 @@ class Printer {
   void Define(int value) {
     const Instruction& each = expression_.instructions[value];
     if (IsReduction(each.opcode)) {
-      Line("v$0 = $1::Combine(v$0, v$2);", value, Name(each.opcode), each.arguments[0]);
+      Line("v$0 = $1::Combine(v$0, $2);", value, Name(each.opcode), NameOf(each.arguments[0]));
+    } else if (IsHeld(value)) {
+      Line("$0 = $1;", NameOf(value), Formula(each));
     } else {
       Line("const $0 v$1 = $2;", TypeName(RegisterOf(each.dtype)), value, Formula(each));
     }
   }
 
+  bool IsLoadOf(int value, DType dtype) const {
+    const Instruction& each = expression_.instructions[value];
+    return each.opcode == Opcode::kLoad && RealOf(expression_.accesses[each.source].dtype) == dtype;
+  }
+
   std::string Formula(const Instruction& each) const {
     std::string arguments;
     for (const int argument : each.arguments) {
-      if (argument != kNone) absl::StrAppend(&arguments, arguments.empty() ? "v" : ", v", argument);
+      if (argument != kNone)
+        absl::StrAppend(&arguments, arguments.empty() ? "" : ", ", NameOf(argument));
     }
     switch (each.opcode) {
       case Opcode::kLoad:
@@ -163,6 +233,7 @@ class Printer {
         return absl::Substitute("Constant<$0>(arguments.constants[$1])",
                                 TypeName(RegisterOf(each.dtype)), each.source);
       case Opcode::kConvert:
+        if (IsLoadOf(each.arguments[0], each.dtype)) return arguments;
         return absl::Substitute("Widen(Narrow<$0>($1))", TypeName(each.dtype), arguments);
       case Opcode::kSpread:
         return arguments;
@@ -172,6 +243,9 @@ class Printer {
   }
 
   const Expression& expression_;
+  const int held_steps_;
+  // The values that an earlier sweep has computed.
+  std::set<int> held_;
   std::string text_;
   int depth_ = 1;
 };
@@ -189,6 +263,27 @@ int WideColumns(const Expression& expression) {
   return std::min(kAccessBytes / smallest, kMaxWideColumns);
 }
 
+int HeldSteps(const Expression& expression) {
+  if (expression.instructions.size() > kMaxHeldInstructions) return 0;
+  std::set<int> earlier;
+  std::set<int> held;
+  for (int phase = 0; phase <= expression.last_phase; ++phase) {
+    const std::vector<int> sweep = expression.Sweep(phase);
+    for (const int value : sweep) {
+      const Instruction& each = expression.instructions[value];
+      if (each.opcode == Opcode::kOffset || SizeOf(RegisterOf(each.dtype)) > 4) return 0;
+      if (earlier.contains(value)) continue;
+      for (const int argument : each.arguments) {
+        if (earlier.contains(argument) && expression.instructions[argument].varies)
+          held.insert(argument);
+      }
+    }
+    earlier.insert(sweep.begin(), sweep.end());
+  }
+  if (held.empty() || held.size() > kMaxHeldValues) return 0;
+  return kHeldElements / std::max(WideColumns(expression), 4);
+}
+
 std::string Generate(const FusedProblem& problem) {
   const Expression& expression = problem.expression;
   const std::string sizes = absl::Substitute(
@@ -196,18 +291,17 @@ std::string Generate(const FusedProblem& problem) {
       "constexpr int kRowRank = $3, kColumnRank = $4;\n\n",
       kBlockThreads, expression.accesses.size(), problem.constants.size() + 1, problem.rows.rank,
       problem.columns.rank);
-  std::string source = absl::StrCat(
-      kScalarSource, sizes, kPreludeSource,
-      "\ntemplate <int kWidth>\n__device__ void Evaluate(const Arguments& arguments) {\n",
-      Printer(expression).Body(), "}\n");
-  for (const auto& [name, width] :
-       {std::pair("WideKernel", WideColumns(expression)), {"NarrowKernel", 1}}) {
+  std::string source = absl::StrCat(kScalarSource, sizes, kPreludeSource);
+  const auto add = [&](const char* name, int width, int held_steps) {
     absl::SubstituteAndAppend(&source,
                               "\nextern \"C\" __global__ void __launch_bounds__(kBlockThreads)\n"
                               "$0(const __grid_constant__ Arguments arguments) {\n"
-                              "  Evaluate<$1>(arguments);\n}\n",
-                              name, width);
-  }
+                              "  constexpr int kWidth = $1;\n$2}\n",
+                              name, width, Printer(expression, held_steps).Body());
+  };
+  add("WideKernel", WideColumns(expression), 0);
+  add("NarrowKernel", 1, 0);
+  if (const int steps = HeldSteps(expression)) add("HeldKernel", WideColumns(expression), steps);
   return source;
 }
 

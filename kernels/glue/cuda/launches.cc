@@ -10,7 +10,9 @@ namespace kernelwire::glue {
 namespace {
 
 // Enough steps of a sweep to pay for a lane's set-up, and few enough that a row stays in L1.
-constexpr int64_t kStepsPerLane = 2;
+constexpr int64_t kStepsPerLane = 4;
+// So that a team reads whole lines of a held row.
+constexpr int64_t kLeastHeldTeam = 8;
 // Fewer steps would not pay for another launch.
 constexpr int64_t kMinStepsPerSplit = 8;
 // Each team of the next phase reads all the splits' totals.
@@ -69,6 +71,14 @@ bool MayRunWide(const FusedProblem& problem, const Launch& launch) {
   return true;
 }
 
+// The lanes that hold a row, or 0 if the wide kernel must sweep it.
+int64_t HeldTeam(const FusedProblem& problem) {
+  const int held = HeldSteps(problem.expression);
+  const int64_t steps = problem.columns.count / WideColumns(problem.expression);
+  if (held == 0 || problem.columns.sizes.size() > 1 || steps > held * kBlockThreads) return 0;
+  return TeamFor(std::max(CeilDiv(steps, held), std::min(steps, kLeastHeldTeam)));
+}
+
 void Append(const Axes& axes, std::vector<int64_t>& words) {
   const auto padded = [&](const Dims& dims) {
     words.insert(words.end(), dims.begin(), dims.end());
@@ -90,18 +100,24 @@ std::vector<FusedLaunch> FusedLaunches(const FusedProblem& problem, const Launch
                                        int64_t card_threads) {
   const Expression& expression = problem.expression;
   if (problem.rows.count == 0) return {};
-  const Geometry sweeping = GeometryOf(problem, card_threads);
+  Geometry sweeping = GeometryOf(problem, card_threads);
   const int64_t splits = expression.reductions == 0 ? 1 : sweeping.shares;
   const bool ends_with_sweep = std::ranges::any_of(expression.accesses, [&](const Access& access) {
     return expression.PhaseOf(access) == expression.last_phase;
   });
+  const bool wide = MayRunWide(problem, launch);
+  const int64_t held_team =
+      wide && splits == 1 && expression.reductions > 0 ? HeldTeam(problem) : 0;
+  if (held_team > 0) sweeping.team = held_team;
   std::vector<FusedLaunch> launches;
   for (int phase = splits == 1 ? expression.last_phase : 0; phase <= expression.last_phase;
        ++phase) {
     const bool only_adds_up = splits > 1 && phase == expression.last_phase && !ends_with_sweep;
     const Geometry geometry = only_adds_up ? Geometry{TeamFor(splits), 1} : sweeping;
     FusedLaunch& each = launches.emplace_back();
-    each.wide = MayRunWide(problem, launch);
+    each.kernel = held_team > 0 ? FusedLaunch::kHeld
+                  : wide        ? FusedLaunch::kWide
+                                : FusedLaunch::kNarrow;
     each.blocks = CeilDiv(problem.rows.count * geometry.shares * geometry.team, kBlockThreads);
     std::vector<int64_t>& words = each.arguments;
     words = {std::countr_zero<uint64_t>(geometry.team), geometry.shares, splits, phase,

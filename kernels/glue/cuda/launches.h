@@ -9,7 +9,9 @@
 namespace kernelwire::glue {
 
 struct FusedLaunch {
-  bool wide = false;
+  enum Kernel { kNarrow, kWide, kHeld };
+
+  Kernel kernel = kNarrow;
   int64_t blocks = 0;
   // The Arguments of prelude.cuh.
   std::vector<int64_t> arguments;

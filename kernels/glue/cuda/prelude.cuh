@@ -2,9 +2,10 @@
 // definitions of kBlockThreads, kAccesses, kConstants, kRowRank and kColumnRank.
 //
 // A team of 1 to kBlockThreads lanes sweeps a row once for each phase, kWidth columns to a lane at
-// a time, and reduces by shuffles. Later sweeps find the row in L1 or L2, so memory bounds it as it
-// does a copy. Where rows are too few to fill the card, several teams share one; then each phase is
-// a launch, and the teams' totals pass through the workspace. There are no atomics.
+// a time, and reduces by shuffles. A short row is held in registers between the sweeps, and
+// a long one is found again in L1 or L2, so memory bounds it as it does a copy. Where rows are too
+// few to fill the card, several teams share one; then each phase is a launch, and the teams' totals
+// pass through the workspace. There are no atomics.
 //
 // Sizes, strides and constants are arguments, so one kernel serves every shape.
 
@@ -112,7 +113,7 @@ struct Team {
     const Unsigned rows = arguments.rows.count;
     size = 1 << arguments.team_bits;
     lane = threadIdx.x & (size - 1);
-    share = rows == 1 ? team : team / rows;
+    share = rows == 1 ? team : team < rows ? 0 : team / rows;
     row = team - share * rows;
     // A team past the end still takes part in its block's barriers.
     active = share < arguments.shares;
@@ -137,6 +138,18 @@ struct Team {
     return cursor;
   }
 
+  // For a row that is held, and so has one team and one axis of columns.
+  __device__ bool Has(int number) const { return lane + number * size < static_cast<int>(end); }
+  __device__ Cursor AtStep(int number) const {
+    Cursor cursor = start;
+    const int column = (lane + number * size) * kWidth;
+#pragma unroll
+    for (int i = 0; i < kAccesses; ++i) {
+      cursor.offsets[i] += arguments.columns.strides[i][0] == 0 ? 0 : column;
+    }
+    return cursor;
+  }
+
   // Turns the lanes' totals of a phase into the row's, in every lane.
   template <typename Reduction, typename T>
   __device__ T Finish(T total, int reduction, int phase) const {
@@ -150,17 +163,21 @@ struct Team {
         total = Reduction::Combine(total, partial(split));
       }
     }
-    for (int distance = 1; distance < size && distance < 32; distance *= 2) {
-      total = Reduction::Combine(total, __shfl_xor_sync(~0U, total, distance));
-    }
+    const auto among = [&](int lanes) {
+#pragma unroll
+      for (int distance = 1; distance < 32; distance *= 2) {
+        if (distance >= lanes) break;
+        total = Reduction::Combine(total, __shfl_xor_sync(~0U, total, distance));
+      }
+    };
+    among(size);
     if (size > 32) {
       __shared__ T warps[kBlockThreads / 32];
       __syncthreads();
       if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;
       __syncthreads();
-      const T* const ours = warps + (threadIdx.x - lane) / 32;
-      total = ours[0];
-      for (int warp = 1; warp < size / 32; ++warp) total = Reduction::Combine(total, ours[warp]);
+      total = warps[(threadIdx.x - lane) / 32 + (lane & (size / 32 - 1))];
+      among(size / 32);
     }
     if (Stops(phase) && active && lane == 0) partial(share) = total;
     return total;
