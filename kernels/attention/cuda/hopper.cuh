@@ -209,81 +209,88 @@ class TileDescriptor {
 
   __device__ explicit TileDescriptor(SharedAddress tile) : start_(tile / kChunkBytes) {}
 
-  // For the operand that begins `bytes` into the tile.
-  __device__ uint64_t At(int bytes) const {
+  // For the operand that begins `bytes` into the tile. One whose columns run on into another tile
+  // finds that `next_bytes` further.
+  __device__ uint64_t At(int bytes, int next_bytes = 0) const {
     constexpr uint64_t kSwizzle = uint64_t{kRowBytes == 64 ? 2 : 1} << 62;
     constexpr uint64_t kEightRows = uint64_t{kAlignment / kChunkBytes} << 32;
-    return kSwizzle | kEightRows | (start_ + bytes / kChunkBytes);
+    return kSwizzle | kEightRows |
+           (start_ + (bytes / kChunkBytes + (next_bytes / kChunkBytes << 16)));
   }
 
  private:
   uint32_t start_;
 };
 
+// How an operand in a tile runs: the summed axis lies along its rows, or down its columns.
+enum class Summed { kAlongRows, kDownColumns };
+
 #define KW_SUM(use, i) use(sums[i][0]), use(sums[i][1]), use(sums[i][2]), use(sums[i][3])
 #define KW_4_SUMS(use, i) \
   KW_SUM(use, i), KW_SUM(use, (i) + 1), KW_SUM(use, (i) + 2), KW_SUM(use, (i) + 3)
-#define KW_8_SUMS(use) KW_4_SUMS(use, 0), KW_4_SUMS(use, 4)
-#define KW_FROM_REGISTERS() "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right)
-#define KW_FROM_TILE() "l"(left), "l"(right)
-#define KW_WGMMA_AS(format, shape, operands, inputs, ...)                                       \
-  asm volatile("wgmma.mma_async.sync.aligned." shape ".f32." format "." format " " operands ";" \
-               : __VA_ARGS__                                                                    \
-               : inputs())
-#define KW_WGMMA(...)                           \
+#define KW_SUMS_32(use) KW_4_SUMS(use, 0)
+#define KW_SUMS_64(use) KW_SUMS_32(use), KW_4_SUMS(use, 4)
+#define KW_SUMS_128(use) KW_SUMS_64(use), KW_4_SUMS(use, 8), KW_4_SUMS(use, 12)
+#define KW_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KW_NAMES_64 \
+  KW_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KW_NAMES_128                                                                 \
+  KW_NAMES_64                                                                        \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define KW_WGMMA_AS(format, use, columns, operands, ...)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." format "." format \
+               " {" KW_NAMES_##columns "}, " operands ";"                                \
+               : KW_SUMS_##columns(use)                                                  \
+               : __VA_ARGS__)
+#define KW_WGMMA_USING(...)                     \
   if constexpr (std::is_same_v<Half, __half>) { \
     KW_WGMMA_AS("f16", __VA_ARGS__);            \
   } else {                                      \
     KW_WGMMA_AS("bf16", __VA_ARGS__);           \
   }
-#define KW_16_NAMES "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define KW_32_NAMES \
-  "{" KW_16_NAMES   \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
-#define KW_REGISTER_NAMES KW_32_NAMES ", {%32, %33, %34, %35}, %36"
-
-// Starts sums = left * right^T, or += if `kAdds`, where `right` is 64 rows by 16 columns of a tile.
-// Each warp holds `left` and the eight `sums` as it does for mma.sync.
-template <typename Half, bool kAdds>
-__device__ void StartProductWithRows(float (*sums)[4], const uint32_t (&left)[4], uint64_t right) {
-  if constexpr (kAdds) {
-    KW_WGMMA("m64n64k16", KW_REGISTER_NAMES ", 1, 1, 1, 0", KW_FROM_REGISTERS, KW_8_SUMS("+f"))
-  } else {
-    KW_WGMMA("m64n64k16", KW_REGISTER_NAMES ", 0, 1, 1, 0", KW_FROM_REGISTERS, KW_8_SUMS("=f"))
+#define KW_WGMMA(columns, ...)                    \
+  if constexpr (kColumns == (columns) && kAdds) { \
+    KW_WGMMA_USING("+f", columns, __VA_ARGS__)    \
+  } else if constexpr (kColumns == (columns)) {   \
+    KW_WGMMA_USING("=f", columns, __VA_ARGS__)    \
   }
+
+// Starts sums = left * right, or += if `kAdds`, for 64 rows, `kColumns` columns and 16 of the
+// summed axis. Each warp holds `left` and the `sums` as it does for mma.sync.
+template <typename Half, int kColumns, bool kAdds, Summed kRight>
+__device__ void StartProduct(float (*sums)[4], const uint32_t (&left)[4], uint64_t right) {
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
+#define KW_INPUTS                                                                      \
+  "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "n"(int{kAdds}), \
+      "n"(static_cast<int>(kRight))
+  KW_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", KW_INPUTS)
+  KW_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", KW_INPUTS)
+  KW_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", KW_INPUTS)
+#undef KW_INPUTS
 }
 
-// The same, where `left` too is 64 rows by 16 columns of a tile.
-template <typename Half, bool kAdds>
-__device__ void StartProductWithRows(float (*sums)[4], uint64_t left, uint64_t right) {
-  if constexpr (kAdds) {
-    KW_WGMMA("m64n64k16", KW_32_NAMES ", %32, %33, 1, 1, 1, 0, 0", KW_FROM_TILE, KW_8_SUMS("+f"))
-  } else {
-    KW_WGMMA("m64n64k16", KW_32_NAMES ", %32, %33, 0, 1, 1, 0, 0", KW_FROM_TILE, KW_8_SUMS("=f"))
-  }
+// The same, where `left` too is in a tile.
+template <typename Half, int kColumns, bool kAdds, Summed kRight, Summed kLeft = Summed::kAlongRows>
+__device__ void StartProduct(float (*sums)[4], uint64_t left, uint64_t right) {
+  static_assert(kColumns == 64 || kColumns == 128);
+#define KW_INPUTS                                                       \
+  "l"(left), "l"(right), "n"(int{kAdds}), "n"(static_cast<int>(kLeft)), \
+      "n"(static_cast<int>(kRight))
+  KW_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", KW_INPUTS)
+  KW_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", KW_INPUTS)
+#undef KW_INPUTS
 }
 
-// Starts sums += left * right, where `right` is 16 whole rows of a tile of 32 or 64 columns.
-template <typename Half, int kColumns>
-__device__ void StartProductWithColumns(float (*sums)[4], const uint32_t (&left)[4],
-                                        uint64_t right) {
-  if constexpr (kColumns == 32) {
-    KW_WGMMA("m64n32k16", "{" KW_16_NAMES "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 1",
-             KW_FROM_REGISTERS, KW_4_SUMS("+f", 0))
-  } else {
-    static_assert(kColumns == 64);
-    KW_WGMMA("m64n64k16", KW_REGISTER_NAMES ", 1, 1, 1, 1", KW_FROM_REGISTERS, KW_8_SUMS("+f"))
-  }
-}
-
-#undef KW_REGISTER_NAMES
-#undef KW_32_NAMES
-#undef KW_16_NAMES
 #undef KW_WGMMA
+#undef KW_WGMMA_USING
 #undef KW_WGMMA_AS
-#undef KW_FROM_TILE
-#undef KW_FROM_REGISTERS
-#undef KW_8_SUMS
+#undef KW_NAMES_128
+#undef KW_NAMES_64
+#undef KW_NAMES_32
+#undef KW_SUMS_128
+#undef KW_SUMS_64
+#undef KW_SUMS_32
 #undef KW_4_SUMS
 #undef KW_SUM
 

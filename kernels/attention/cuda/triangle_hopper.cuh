@@ -189,9 +189,9 @@ class HopperConsumer {
 
   __device__ void StartScores() {
     const HeadDescriptor keys(ring_.stage() + RowInTask() * Stage::kRowBytes);
-    StartProductWithRows<Half, false>(scores_[0], queries_[0].words, keys.At(0));
-    StartProductWithRows<Half, true>(scores_[0], queries_[1].words,
-                                     keys.At(kTileDepth * sizeof(Half)));
+    StartProduct<Half, 64, false, Summed::kAlongRows>(scores_[0], queries_[0].words, keys.At(0));
+    StartProduct<Half, 64, true, Summed::kAlongRows>(scores_[0], queries_[1].words,
+                                                     keys.At(kTileDepth * sizeof(Half)));
   }
 
   __device__ void StartOutput(typename Softmax::Output& output,
@@ -199,7 +199,7 @@ class HopperConsumer {
     const HeadDescriptor values(place.stage() + RowInTask() * Stage::kRowBytes + Stage::kBoxBytes);
 #pragma unroll
     for (int depth = 0; depth < kBoxRows / kTileDepth; ++depth) {
-      StartProductWithColumns<Half, kHopperHeadSize>(
+      StartProduct<Half, kHopperHeadSize, true, Summed::kDownColumns>(
           output[0], weights[0][depth].words, values.At(depth * kTileDepth * Tile::kRowBytes));
     }
   }

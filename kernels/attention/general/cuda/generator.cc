@@ -31,9 +31,9 @@ bool SuitsHopper(const Variant& variant) {
          variant.head_size * SizeOf(variant.dtype) % kRowAlignment == 0;
 }
 
-GeneratedKernel ForHopper(const char* name, int step_rows) {
+GeneratedKernel ForHopper(const char* name, int step_rows, int warpgroups = 2) {
   return {.name = name,
-          .tiling = {.warps = kHopperWarps, .warp_tiles = 1, .step_rows = step_rows},
+          .tiling = {.warps = 4 * warpgroups, .warp_tiles = 1, .step_rows = step_rows},
           .shared_bytes = kHopperSharedBytes,
           .for_hopper = true};
 }
@@ -112,9 +112,10 @@ Generated GenerateForward(const Variant& variant, bool hopper) {
                       .warp_tiles = 1,
                       .step_rows = row_bytes <= 256 ? 32 : 16,
                       .stages = row_bytes <= 512 ? 3 : 2};
-  const GeneratedKernel of_many = hopper && SuitsHopper(variant)
-                                      ? ForHopper("AttendMany", 2 * kBoxSide)
-                                      : Fit("AttendMany", many, variant, 1);
+  const GeneratedKernel of_many =
+      hopper && SuitsHopper(variant)
+          ? ForHopper("AttendMany", 2 * kBoxSide, variant.head_size <= kBoxSide ? 3 : 2)
+          : Fit("AttendMany", many, variant, 1);
   return Print(
       variant, kForwardSource, kHopperForwardSource,
       {of_many, Fit("AttendFew", few, variant, 1), GeneratedKernel{"JoinItems", kItemTiling}},

@@ -12,7 +12,9 @@ namespace kernelwire::attention::general {
 
 // Each takes Arguments, and then RingMaps if it is for Hopper.
 struct GeneratedKernel {
-  int threads() const { return for_hopper ? kHopperBlockThreads : tiling.threads(); }
+  int threads() const {
+    return for_hopper ? HopperBlock{tiling.warps}.threads() : tiling.threads();
+  }
 
   const char* name;
   // A kernel that takes one item a thread has only `warps`.

@@ -19,14 +19,14 @@ __device__ inline void PinLefts(SlabLefts& lefts) {
 template <Tiling kTiling>
 __device__ void DifferentiateQueriesOnHopper(const Arguments& arguments, const RingMaps& maps) {
   static_assert(kTiling.step_rows == kBoxSide);
-  using Memory = Slabs<2>;
+  using Memory = Slabs<kTiling, 2>;
   const QueryBlock<kTiling> block(arguments);
   if (!block.exists()) return;
   const Range keys = block.SeenKeys();
-  CopySlabs<2, kHopperBlockThreads>(
+  CopySlabs<2, Memory::kBlock.threads()>(
       Memory::Kept(0), [&](int i) { return block.QueryAt(arguments.backward.out, i); });
 
-  const auto produce = [&](Memory::StageRing ring) {
+  const auto produce = [&](typename Memory::StageRing ring) {
 #pragma unroll 1
     for (int first = keys.begin; first < keys.end; first += kBoxSide) {
       const HeadRows rows = HeadRows::Of(block.keys(), block.key_head(), first);
@@ -34,7 +34,7 @@ __device__ void DifferentiateQueriesOnHopper(const Arguments& arguments, const R
     }
   };
 
-  const auto consume = [&](Memory::StageRing ring, Turns turns) {
+  const auto consume = [&](typename Memory::StageRing ring, Turns turns) {
     RowLefts queries;
     RowLefts dout;
     LoadQueries(queries, block, arguments.q);
@@ -79,7 +79,7 @@ __device__ void DifferentiateQueriesOnHopper(const Arguments& arguments, const R
         if (first + kBoxSide >= keys.end) break;
 
         // The next step's first two products go with this one's third, so that there is one wait.
-        const Memory::StageRing previous = ring;
+        const typename Memory::StageRing previous = ring;
         ring.Advance();
         ring.WaitUntilFilled();
         const auto start = [&] {
@@ -99,15 +99,15 @@ __device__ void DifferentiateQueriesOnHopper(const Arguments& arguments, const R
 template <Tiling kTiling>
 __device__ void DifferentiateKeysOnHopper(const Arguments& arguments, const RingMaps& maps) {
   static_assert(kTiling.step_rows == kBoxSide);
-  using Memory = Slabs<4, true>;
+  using Memory = Slabs<kTiling, 4, true>;
   const KeyBlock<kTiling> block(arguments);
   if (!block.exists()) return;
-  CopySlabs<2, kHopperBlockThreads>(Memory::Kept(0),
-                                    [&](int i) { return block.KeyAt(arguments.k, i); });
-  CopySlabs<2, kHopperBlockThreads>(Memory::Kept(2),
-                                    [&](int i) { return block.KeyAt(arguments.v, i); });
+  CopySlabs<2, Memory::kBlock.threads()>(Memory::Kept(0),
+                                         [&](int i) { return block.KeyAt(arguments.k, i); });
+  CopySlabs<2, Memory::kBlock.threads()>(Memory::Kept(2),
+                                         [&](int i) { return block.KeyAt(arguments.v, i); });
 
-  const auto produce = [&](Memory::StageRing ring) {
+  const auto produce = [&](typename Memory::StageRing ring) {
 #pragma unroll 1
     for (int step = 0; step < block.steps(); ++step) {
       const HeadRows rows = block.QueriesOf(step);
@@ -116,7 +116,7 @@ __device__ void DifferentiateKeysOnHopper(const Arguments& arguments, const Ring
     }
   };
 
-  const auto consume = [&](Memory::StageRing ring, Turns turns) {
+  const auto consume = [&](typename Memory::StageRing ring, Turns turns) {
     const SharedAddress keys = Memory::Kept(Warp() / kGroupWarps);
     const SharedAddress values = keys + 2 * kSlabBytes;
     const auto scorer = block.MakeScorer();

@@ -3,7 +3,8 @@
 // A block takes 128 of the queries that share one head of k, and keeps them in registers. The
 // stages of its ring hold 128 keys and then their values, in turn. The two warpgroups take turns at
 // the exponentials, so that each has the tensor cores meanwhile. Those bound it at D = 128, and the
-// exponentials equally at D = 64.
+// exponentials equally at D = 64. There a block has three warpgroups, so that two can be at the
+// exponentials at once, and its 192 queries stay in shared memory for want of registers.
 
 namespace kernelwire::attention::general {
 
@@ -11,13 +12,19 @@ template <Tiling kTiling>
 __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps) {
   constexpr int kStepKeys = kTiling.step_rows;
   static_assert(kStepKeys == 2 * kBoxSide);
-  using Memory = Slabs<0>;
+  constexpr int kGroups = kTiling.warps / kGroupWarps;
+  constexpr bool kHoldsQueries = kGroups == 2;
+  using Memory = Slabs<kTiling, kHoldsQueries ? 0 : kGroups>;
   using Softmax = OnlineSoftmax<Precision, 1, kStepKeys, kTileWidth>;
   const QueryBlock<kTiling> block(arguments);
   if (!block.exists()) return;
   const Range keys = OwnSplit<kStepKeys>(block.SeenKeys());
+  if constexpr (!kHoldsQueries) {
+    CopySlabs<kGroups, Memory::kBlock.threads()>(
+        Memory::Kept(0), [&](int i) { return block.QueryAt(arguments.q, i); });
+  }
 
-  const auto produce = [&](Memory::StageRing ring) {
+  const auto produce = [&](typename Memory::StageRing ring) {
 #pragma unroll 1
     for (int stage = 0; stage < 2 * CeilDiv(keys.size(), kStepKeys); ++stage) {
       const auto slab = [&](int offset) -> SlabSource {
@@ -29,9 +36,17 @@ __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps)
     }
   };
 
-  const auto consume = [&](Memory::StageRing ring, Turns turns) {
-    RowLefts queries;
-    LoadQueries(queries, block, arguments.q);
+  const auto consume = [&](typename Memory::StageRing ring, TurnsOf<kGroups> turns) {
+    RowLefts held;
+    if constexpr (kHoldsQueries) LoadQueries(held, block, arguments.q);
+    const SharedAddress kept = Memory::Kept(Warp() / kGroupWarps);
+    const auto& queries = [&]() -> const auto& {
+      if constexpr (kHoldsQueries) {
+        return held;
+      } else {
+        return kept;
+      }
+    }();
     const auto scorer = block.MakeScorer();
     Softmax softmax;
     RowSums output = {};
@@ -57,7 +72,7 @@ __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps)
         if (first + kStepKeys >= keys.end) break;
 
         // The next step's first product goes with this one's second, so that there is one wait.
-        const Memory::StageRing values = ring;
+        const typename Memory::StageRing values = ring;
         ring.Advance();
         ring.WaitUntilFilled();
         const auto start = [&] {

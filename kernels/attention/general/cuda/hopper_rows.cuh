@@ -1,7 +1,8 @@
 // How rows move and multiply on Hopper, for 16-bit heads of up to 128 elements.
 //
 // Rows lie in shared memory in slabs of 64, and a slab is one or two boxes side by side. One warp
-// fills a ring with the rows that pass, and two warpgroups each keep 64 rows of the other side.
+// fills a ring with the rows that pass, and two or three warpgroups each keep 64 rows of the other
+// side.
 
 namespace kernelwire::attention::general {
 
@@ -25,10 +26,23 @@ __device__ inline void FinishCopies() {
   PublishWrites();
 }
 
+// Three warpgroups keep the exponentials and the tensor cores busy without an order.
+template <int kGroups>
+struct TurnsOf {
+  __device__ explicit TurnsOf(int /*group*/) {}
+  __device__ void Take() const {}
+  __device__ void Pass() const {}
+};
+template <>
+struct TurnsOf<2> : Turns {
+  __device__ explicit TurnsOf(int group) : Turns(1 + group, 2 - group) {}
+};
+
 // A block's shared memory: `kKeptSlabs`, and then a ring whose stages have two slabs, and the terms
 // of 64 queries if `kHasTerms`.
-template <int kKeptSlabs, bool kHasTerms = false>
+template <Tiling kTiling, int kKeptSlabs, bool kHasTerms = false>
 struct Slabs {
+  static constexpr HopperBlock kBlock = {kTiling.warps};
   static constexpr int kKeptBytes = kKeptSlabs * kSlabBytes;
   static constexpr int kStageBytes = 2 * kSlabBytes + (kHasTerms ? kSlabTermsBytes : 0);
   using StageRing = Ring<kStageBytes, BoxDescriptor::kAlignment, kHopperSharedBytes - kKeptBytes>;
@@ -38,25 +52,21 @@ struct Slabs {
     return Uniform(ToSharedAddress(slabs)) + slab * kSlabBytes;
   }
 
-  // Once the block's copies so far have arrived, one warp calls `produce(ring)`, and the two
+  // Once the block's copies so far have arrived, one warp calls `produce(ring)`, and the
   // warpgroups `consume(ring, turns)`. The whole block must take part.
   template <typename Produce, typename Consume>
   __device__ static void Specialize(Produce produce, Consume consume) {
-    constexpr int kProducerRegisters = 24;
-    constexpr int kConsumerRegisters = 240;
-    static_assert(kProducerRegisters + 2 * kConsumerRegisters == 3 * kHopperStartRegisters);
     StageRing ring(Kept(kKeptSlabs));
-    if (threadIdx.x == 0) ring.Initialize(1, kHopperWarps);
+    if (threadIdx.x == 0) ring.Initialize(1, kTiling.warps);
     FinishCopies();
     __syncthreads();
     const int warp = Warp();
-    if (warp >= kHopperWarps) {
-      GiveUpRegisters<kProducerRegisters>();
-      if (warp == kHopperWarps) produce(ring);
+    if (warp >= kTiling.warps) {
+      GiveUpRegisters<kBlock.producer_registers()>();
+      if (warp == kTiling.warps) produce(ring);
     } else {
-      TakeRegisters<kConsumerRegisters>();
-      const int group = warp / kGroupWarps;
-      consume(ring, Turns(1 + group, 2 - group));
+      TakeRegisters<kBlock.consumer_registers()>();
+      consume(ring, TurnsOf<kTiling.warps / kGroupWarps>(warp / kGroupWarps));
     }
   }
 };
@@ -161,13 +171,18 @@ __device__ inline const auto& ColumnsOf(const RowLefts& lefts, int depth) {
 template <int kSums, typename Rows>
 __device__ void StartRowProducts(float (&sums)[1][kSums][4], const Rows& left,
                                  SharedAddress right) {
-  ForEach<kSums / kBoxSums, kDepth / kTileDepth>([&](int slab, int depth) {
-    const uint64_t columns = ColumnsOf(right + slab * kSlabBytes, depth);
-    float(*const own)[4] = sums[0] + slab * kBoxSums;
+  // Slabs of one box make one run of rows.
+  constexpr int kRunSums = kSlabBoxes == 1 ? kSums : kBoxSums;
+  constexpr int kRunRows = kRunSums * kTileColumns;
+  ForEach<kSums / kRunSums, kDepth / kTileDepth>([&](int run, int depth) {
+    const uint64_t columns = ColumnsOf(right + run * kSlabBytes, depth);
+    float(*const own)[4] = sums[0] + run * kRunSums;
     if (depth == 0) {
-      StartProductWithRows<Element, false>(own, ColumnsOf(left, depth), columns);
+      StartProduct<Element, kRunRows, false, Summed::kAlongRows>(own, ColumnsOf(left, depth),
+                                                                 columns);
     } else {
-      StartProductWithRows<Element, true>(own, ColumnsOf(left, depth), columns);
+      StartProduct<Element, kRunRows, true, Summed::kAlongRows>(own, ColumnsOf(left, depth),
+                                                                columns);
     }
   });
 }
@@ -176,13 +191,13 @@ __device__ void StartRowProducts(float (&sums)[1][kSums][4], const Rows& left,
 template <int kSteps>
 __device__ void StartWeightedRows(RowSums& sums, const Left (&weights)[1][kSteps],
                                   SharedAddress rows) {
-  ForEach<kSteps, kSlabBoxes>([&](int step, int box) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
     const int row = step * kTileDepth;
-    const int offset =
-        row / kBoxSide * kSlabBytes + box * kBoxBytes + row % kBoxSide * Box::kRowBytes;
-    StartProductWithColumns<Element, kBoxSide>(sums[0] + box * kBoxSums, weights[0][step].words,
-                                               BoxDescriptor(rows).At(offset));
-  });
+    const int offset = row / kBoxSide * kSlabBytes + row % kBoxSide * Box::kRowBytes;
+    StartProduct<Element, kTileWidth, true, Summed::kDownColumns>(
+        sums[0], weights[0][step].words, BoxDescriptor(rows).At(offset, kBoxBytes));
+  }
 }
 
 // Calls `start`, and waits for the products that it starts, which write `sums`.

@@ -56,7 +56,8 @@ class Kernels {
       KW_ASSIGN_OR_RETURN(
           const LoadedKernel loaded,
           LoadedKernel::Load(kernels.library_, kernel.name, kernel.threads(), kernel.shared_bytes));
-      if (kernel.for_hopper) KW_RETURN_IF_ERROR(kernels.ReadyForHopper(loaded));
+      if (kernel.for_hopper)
+        KW_RETURN_IF_ERROR(kernels.ReadyForHopper(loaded, {kernel.tiling.warps}));
       int resident = 0;
       KW_RETURN_IF_CUDA_ERROR(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
           &resident, loaded.function, loaded.threads, loaded.shared_bytes));
@@ -103,12 +104,13 @@ class Kernels {
     int wave;
   };
 
-  absl::Status ReadyForHopper(const LoadedKernel& kernel) {
+  absl::Status ReadyForHopper(const LoadedKernel& kernel, HopperBlock block) {
     cudaFuncAttributes attributes;
     KW_RETURN_IF_CUDA_ERROR(cudaFuncGetAttributes(&attributes, kernel.function));
-    if (attributes.numRegs != kHopperStartRegisters) {
+    if (attributes.numRegs != block.start_registers()) {
       return absl::InternalError(absl::StrCat("NVRTC gave an attention kernel ", attributes.numRegs,
-                                              " registers, but it needs ", kHopperStartRegisters));
+                                              " registers, but it needs ",
+                                              block.start_registers()));
     }
     KW_ASSIGN_OR_RETURN(encoder_, TensorMapEncoder::Create());
     return absl::OkStatus();
