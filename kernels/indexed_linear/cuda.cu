@@ -2,7 +2,7 @@
 //
 // One launch serves all groups. The host cannot see the counts, so the grid has room for the most
 // pieces that the groups could be cut into, and each block finds its own piece or leaves. A block
-// makes 128 x 128 results, from panels that arrive through three stages of asynchronous copies.
+// makes 128 x 128 results, from panels that arrive through stages of asynchronous copies.
 // Wide groups are bound by the tensor cores, and groups of a few rows by reading their matrices.
 //
 // Where the result is rows, a piece is 128 of them. Where it is matrices, a piece is part of the
@@ -24,9 +24,6 @@ namespace {
 using Form = IndexedLinearProblem::Form;
 using Factor = IndexedLinearProblem::Factor;
 
-// Two blocks' stages fit a Hopper multiprocessor, and one's fit every card.
-constexpr int kStages = 3;
-constexpr int kSharedBytes = kStages * 2 * kPanelBytes;
 // Up to this many, it is quicker for each block to add up the counts than to launch a kernel that
 // lists the pieces.
 constexpr int64_t kMostUnlistedGroups = 512;
@@ -40,7 +37,8 @@ constexpr int kAddThreads = 256;
 constexpr int kAddBlocksPerPiece = 16;
 
 template <typename Multiplier>
-constexpr int kThreads = kSide / kWarpRows * (kSide / Multiplier::kColumns) * kWarpSize;
+constexpr int kThreads =
+    kSide / (16 * Multiplier::kRowTiles) * (kSide / Multiplier::kColumns) * kWarpSize;
 
 struct Arguments {
   // Where a piece of a split group leaves its sums. A group's first piece has an odd place and its
@@ -123,8 +121,12 @@ struct alignas(kChunkBytes) Strip {
   Sum sums[16][kColumns + 8];
 };
 
+// Compiled for anything but sm_90a, one that uses wgmma is useless, and has a bound of one thread.
 template <typename Multiplier, Form kForm>
-__global__ void __launch_bounds__(kThreads<Multiplier>, Multiplier::kResidentBlocks)
+__global__ void __launch_bounds__(Multiplier::kUsesWgmma && !attention::kIsHopperCode
+                                      ? 1
+                                      : kThreads<Multiplier>,
+                                  Multiplier::kResidentBlocks)
     IndexedLinearKernel(const __grid_constant__ Arguments arguments) {
   using T = typename Multiplier::Element;
   using Sum = typename Multiplier::Sum;
@@ -132,7 +134,8 @@ __global__ void __launch_bounds__(kThreads<Multiplier>, Multiplier::kResidentBlo
   using Right = Panel<T, kForm == Form::kRowsTransposed>;
   constexpr int kColumns = Multiplier::kColumns;
   constexpr bool kMatrices = kForm == Form::kMatrices;
-  extern __shared__ uint4 stages[];
+  constexpr int kStages = Multiplier::kStages;
+  extern __shared__ __align__(kPanelAlignment) uint4 stages[];
   __shared__ Piece found;
 
   const unsigned number = blockIdx.x / arguments.piece_blocks;
@@ -164,15 +167,16 @@ __global__ void __launch_bounds__(kThreads<Multiplier>, Multiplier::kResidentBlo
       right.aligned};
 
   const int warp = threadIdx.x / kWarpSize;
-  const int warp_row = warp / (kSide / kColumns) * kWarpRows;
+  const int warp_row = warp / (kSide / kColumns) * Multiplier::kWarpStep;
   const int warp_column = warp % (kSide / kColumns) * kColumns;
   const bool has_results = warp_row < left_source.side && warp_column < right_source.side;
   char* const memory = reinterpret_cast<char*>(stages);
-  Sum sums[kRowTiles][kColumns / 8][4] = {};
+  Sum sums[Multiplier::kRowTiles][kColumns / 8][4] = {};
   // The first turns only copy. Later ones copy into the stage that the turn before multiplied.
   int filled = 0;
   for (int64_t start = 0; start < depth + (kStages - 1) * Left::kDepth; start += Left::kDepth) {
     attention::WaitForCopies<kStages - 2>();
+    if constexpr (Multiplier::kUsesWgmma && attention::kIsHopperCode) attention::PublishWrites();
     __syncthreads();
     if (start < depth) {
       char* const stage = memory + filled * 2 * kPanelBytes;
@@ -181,7 +185,7 @@ __global__ void __launch_bounds__(kThreads<Multiplier>, Multiplier::kResidentBlo
     }
     attention::CommitCopies();
     filled = filled == kStages - 1 ? 0 : filled + 1;
-    if (start >= (kStages - 1) * Left::kDepth && has_results) {
+    if (start >= (kStages - 1) * Left::kDepth && (has_results || Multiplier::kUsesWgmma)) {
       char* const stage = memory + filled * 2 * kPanelBytes;
       Multiplier::Add(Left(stage), Right(stage + kPanelBytes), warp_row, warp_column, sums);
     }
@@ -195,14 +199,14 @@ __global__ void __launch_bounds__(kThreads<Multiplier>, Multiplier::kResidentBlo
                       right.width, left_source.side - warp_row, right_source.side - warp_column};
   auto& strip = reinterpret_cast<Strip<Sum, kColumns>*>(stages)[warp];
 #pragma unroll
-  for (int i = 0; i < kRowTiles; ++i) {
+  for (int i = 0; i < Multiplier::kRowTiles; ++i) {
     strip.Set(sums[i], partial ? 1 : static_cast<Sum>(arguments.coefficient));
     __syncwarp();
     if (partial) {
       strip.Store(arguments.Partial<Sum>(found.begin, found.begin == found.group_begin), target,
-                  16 * i);
+                  Multiplier::kTileStep * i);
     } else {
-      strip.Store(static_cast<T*>(arguments.out), target, 16 * i);
+      strip.Store(static_cast<T*>(arguments.out), target, Multiplier::kTileStep * i);
     }
     __syncwarp();
   }
@@ -285,7 +289,7 @@ struct IndexedLinearPlan final : PlanOf<IndexedLinearProblem> {
       ListPieces<<<1, kListThreads, 0, stream>>>(arguments.cutter, grid.pieces, arguments.pieces);
     }
     if (grid.pieces > 0) {
-      multiply<<<grid.pieces * grid.piece_blocks, threads, kSharedBytes, stream>>>(arguments);
+      multiply<<<grid.pieces * grid.piece_blocks, threads, shared_bytes, stream>>>(arguments);
     }
     if (grid.partial_bytes > 0) {
       const int64_t blocks = std::max<int64_t>(kAddBlocksPerPiece, 8 * kWantedBlocks / grid.pieces);
@@ -299,8 +303,16 @@ struct IndexedLinearPlan final : PlanOf<IndexedLinearProblem> {
   void (*multiply)(Arguments) = nullptr;
   void (*add)(Arguments) = nullptr;
   int threads = 0;
+  int shared_bytes = 0;
   int sum_bytes = 0;
 };
+
+template <typename Multiplier>
+bool IsBuilt() {
+  cudaFuncAttributes attributes{};
+  cudaFuncGetAttributes(&attributes, IndexedLinearKernel<Multiplier, Form::kRows>);
+  return attributes.maxThreadsPerBlock >= kThreads<Multiplier>;
+}
 
 template <typename Multiplier>
 PlanOr MakePlan(Form form) {
@@ -311,9 +323,10 @@ PlanOr MakePlan(Form form) {
                        : IndexedLinearKernel<Multiplier, Form::kRowsTransposed>;
   plan->add = AddPieces<typename Multiplier::Element, typename Multiplier::Sum>;
   plan->threads = kThreads<Multiplier>;
+  plan->shared_bytes = Multiplier::kStages * 2 * kPanelBytes;
   plan->sum_bytes = sizeof(typename Multiplier::Sum);
   KW_RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(
-      plan->multiply, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+      plan->multiply, cudaFuncAttributeMaxDynamicSharedMemorySize, plan->shared_bytes));
   KW_RETURN_IF_ERROR(Preload(plan->add));
   KW_RETURN_IF_ERROR(Preload(ListPieces));
   return plan;
@@ -322,11 +335,15 @@ PlanOr MakePlan(Form form) {
 }  // namespace
 }  // namespace indexed_linear
 
-PlanOr PlanIndexedLinearOnCuda(const IndexedLinearProblem& problem,
-                               const CudaContext& /*context*/) {
+PlanOr PlanIndexedLinearOnCuda(const IndexedLinearProblem& problem, const CudaContext& context) {
   if (problem.tf32) return indexed_linear::MakePlan<indexed_linear::Tf32Multiplier>(problem.form);
   return VisitCudaFloat(problem.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
+    if constexpr (sizeof(T) == 2) {
+      using Hopper = indexed_linear::HopperMultiplier<T>;
+      if (context.hopper && indexed_linear::IsBuilt<Hopper>())
+        return indexed_linear::MakePlan<Hopper>(problem.form);
+    }
     return indexed_linear::MakePlan<std::conditional_t<
         sizeof(T) == 2, indexed_linear::HalfMultiplier<T>, indexed_linear::FullMultiplier<T>>>(
         problem.form);

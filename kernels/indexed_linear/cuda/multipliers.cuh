@@ -1,4 +1,4 @@
-// The ways for a warp to add the product of two panels to its kWarpRows x kColumns sums.
+// The ways for a warp to add the product of two panels to its sums.
 //
 // All hold the sums as the tensor cores do, in tiles of 16 x 8. With lane = 4 * quad + member, a
 // lane has rows quad and quad + 8 of columns 2 * member and the next, row by row.
@@ -10,17 +10,26 @@
 
 namespace kernelwire::indexed_linear {
 
-inline constexpr int kWarpRows = 64;
-inline constexpr int kRowTiles = kWarpRows / 16;
+// Where a warp has 64 adjacent rows.
+struct WarpsApart {
+  static constexpr bool kUsesWgmma = false;
+  static constexpr int kRowTiles = 4;
+  // The rows from one of a warp's tiles to its next, and from one warp to the next.
+  static constexpr int kTileStep = 16;
+  static constexpr int kWarpStep = 64;
+  // Two blocks' stages fit a Hopper multiprocessor, and one's fit every card.
+  static constexpr int kStages = 3;
+};
 
 __device__ inline int Lane() { return threadIdx.x % kWarpSize; }
 __device__ inline int Quad() { return Lane() / 4; }
 __device__ inline int QuadMember() { return threadIdx.x % 4; }
 
-// A multiplier has the types Element and Sum, kColumns, kResidentBlocks and Add, whose `row` and
-// `column` are the warp's first. This one gives float16 or bfloat16 to the tensor cores.
+// A multiplier has WarpsApart's constants, the types Element and Sum, kColumns, kResidentBlocks and
+// Add, whose `row` and `column` are the warp's first. This one gives float16 or bfloat16 to the
+// tensor cores.
 template <typename Half>
-struct HalfMultiplier {
+struct HalfMultiplier : WarpsApart {
   using Element = Half;
   using Sum = float;
   // With fewer, reading shared memory would take as long as multiplying.
@@ -53,8 +62,41 @@ struct HalfMultiplier {
   }
 };
 
+// The same on Hopper, where a block is one warpgroup. Three blocks hide each other's waits.
+template <typename Half>
+struct HopperMultiplier {
+  using Element = Half;
+  using Sum = float;
+  static constexpr bool kUsesWgmma = true;
+  static constexpr int kRowTiles = kSide / attention::kGroupRows;
+  static constexpr int kTileStep = attention::kGroupRows;
+  static constexpr int kWarpStep = 16;
+  static constexpr int kStages = 2;
+  static constexpr int kColumns = kSide;
+  static constexpr int kResidentBlocks = 3;
+
+  template <typename Left, typename Right>
+  __device__ static void Add(const Left& left, const Right& right, int /*row*/, int /*column*/,
+                             float (&sums)[kRowTiles][kColumns / 8][4]) {
+    if constexpr (attention::kIsHopperCode) {
+      attention::BeginProducts();
+#pragma unroll
+      for (int depth = 0; depth < Left::kDepth; depth += 16) {
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i) {
+          attention::StartProduct<Half, kColumns, true, Right::kSummed, Left::kSummed>(
+              sums[i], left.Describe(i * kTileStep, depth), right.Describe(0, depth));
+        }
+      }
+      attention::CommitProducts();
+      attention::WaitForProducts();
+      for (auto& tile : sums) attention::Pin(tile);
+    }
+  }
+};
+
 // Rounds float32 factors to TF32 for the tensor cores.
-struct Tf32Multiplier {
+struct Tf32Multiplier : WarpsApart {
   using Element = float;
   using Sum = float;
   static constexpr int kColumns = 64;
@@ -88,7 +130,7 @@ struct Tf32Multiplier {
 
 // Full float32 or float64, by fused multiply-adds: 8 x 8 sums to a lane.
 template <typename T>
-struct FullMultiplier {
+struct FullMultiplier : WarpsApart {
   using Element = T;
   using Sum = T;
   static constexpr int kColumns = 32;

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/attention/cuda/ptx.cuh"
+#include "kernels/attention/cuda/hopper.cuh"
 
 namespace kernelwire::indexed_linear {
 
@@ -14,6 +14,7 @@ using attention::kWarpSize;
 inline constexpr int kSide = 128;
 inline constexpr int kDepthChunks = 8;
 inline constexpr int kPanelBytes = kSide * kDepthChunks * kChunkBytes;
+inline constexpr int kPanelAlignment = 8 * kDepthChunks * kChunkBytes;
 
 template <typename T>
 struct alignas(kChunkBytes) Chunk {
@@ -41,6 +42,8 @@ class Panel {
  public:
   static constexpr int kPerChunk = Chunk<T>::kSize;
   static constexpr int kDepth = kDepthChunks * kPerChunk;
+  static constexpr attention::Summed kSummed =
+      kAlongDepth ? attention::Summed::kAlongRows : attention::Summed::kDownColumns;
 
   __device__ explicit Panel(char* memory) : memory_(memory) {}
 
@@ -64,7 +67,7 @@ class Panel {
     const int present = chunk * kPerChunk < length ? lines - line : 0;
 #pragma unroll
     for (int step = 0; step < kLines; step += kLineStep) {
-      attention::CopyChunkAsync(target + step * kLineChunks * kChunkBytes, address, step < present);
+      attention::CopyChunkAsync(target + step * kRunChunks * kChunkBytes, address, step < present);
       address += kLineStep * source.line_stride;
     }
   }
@@ -97,7 +100,19 @@ class Panel {
     }
   }
 
+  // For wgmma: the 16-bit elements from a corner on, whose `side` is a multiple of 64.
+  __device__ uint64_t Describe(int side, int depth) const {
+    const attention::TileDescriptor<kLineBytes> tile(attention::ToSharedAddress(memory_));
+    return tile.At(side * kLineBytes + depth * (kAlongDepth ? sizeof(T) : kLineBytes),
+                   kPanelBytes / 2);
+  }
+
  private:
+  // wgmma takes no longer lines, so 16-bit panels along the side are two halves, one after the
+  // other.
+  static constexpr int kLineBytes = kDepthChunks * kChunkBytes;
+  static constexpr int kRunChunks =
+      kAlongDepth || sizeof(T) == 2 ? kDepthChunks : kSide / kPerChunk;
   static constexpr int kLines = kAlongDepth ? kSide : kDepth;
   static constexpr int kLineChunks = kAlongDepth ? kDepthChunks : kSide / kPerChunk;
 
@@ -108,7 +123,9 @@ class Panel {
   }
 
   __device__ Chunk<T>* At(unsigned line, unsigned chunk) const {
-    return reinterpret_cast<Chunk<T>*>(memory_) + line * kLineChunks + (chunk ^ Permutation(line));
+    const unsigned run = chunk / kRunChunks * kLines + line;
+    return reinterpret_cast<Chunk<T>*>(memory_) + run * kRunChunks +
+           (chunk % kRunChunks ^ Permutation(line));
   }
   __device__ T& Element(unsigned line, unsigned position) const {
     return At(line, position / kPerChunk)->elements[position % kPerChunk];
