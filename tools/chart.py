@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PEERS = {
-    "tp": "OpenEquivariance",
-    "attn": "trifast",
-    "nufft": "cuFINUFFT, tuned",
-    "gather": "Triton",
+    r"tp\.\w+\.[fb]wd": "OpenEquivariance",
+    r"attn\.tri.*": "trifast",
+    r"nufft\..*": "cuFINUFFT, tuned",
+    r"gather\.\w+": "Triton",
 }
 
 
@@ -25,10 +25,10 @@ def speed_ups() -> dict[str, float]:
 def main() -> None:
     """Write the file, with the same bytes for the same figures."""
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "0", "font.size": 9})
-    figure = Figure((8, 3.2), layout="constrained")
+    figure = Figure((10, 3.4), layout="constrained")
     axes, ratios = figure.subplots(), speed_ups()
-    for family, peer in PEERS.items():
-        names = [name for name in ratios if name.startswith(f"{family}.")]
+    for pattern, peer in PEERS.items():
+        names = [name for name in ratios if re.fullmatch(pattern, name)]
         bars = axes.bar(names, [ratios[name] for name in names], label=f"over {peer}")
         axes.bar_label(bars, fmt="%.1f")
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
