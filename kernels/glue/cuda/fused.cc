@@ -13,7 +13,7 @@ struct FusedPlan final : PlanOf<FusedProblem> {
   }
 
   absl::Status Run(const FusedProblem& problem, const Launch& launch) const override {
-    for (glue::FusedLaunch& each : glue::FusedLaunches(problem, launch, card_threads)) {
+    for (glue::FusedLaunch& each : glue::FusedLaunches(problem, launch, card_threads, held_steps)) {
       void* parameters[] = {each.arguments.data()};
       KW_RETURN_IF_ERROR(
           CudaStatus(cudaLaunchKernel(kernels[each.kernel], each.blocks, glue::kBlockThreads,
@@ -27,6 +27,7 @@ struct FusedPlan final : PlanOf<FusedProblem> {
   // By FusedLaunch::Kernel.
   std::vector<const void*> kernels;
   int64_t card_threads = 0;
+  int held_steps = 0;
 };
 
 }  // namespace
@@ -35,7 +36,8 @@ PlanOr PlanFusedOnCuda(const FusedProblem& problem, const CudaContext& context) 
   auto plan = std::make_unique<FusedPlan>();
   KW_ASSIGN_OR_RETURN(plan->library, context.jit.Compile(glue::Generate(problem)));
   std::vector names = {"NarrowKernel", "WideKernel"};
-  if (glue::HeldSteps(problem.expression) > 0) names.push_back("HeldKernel");
+  plan->held_steps = glue::HeldSteps(problem.expression);
+  if (plan->held_steps > 0) names.push_back("HeldKernel");
   for (const char* name : names) {
     KW_ASSIGN_OR_RETURN(plan->kernels.emplace_back(), plan->library.Kernel(name));
   }

@@ -101,7 +101,6 @@ class Printer {
     Close();
   }
 
-  // All loads come first, so that they are in flight together.
   void HeldSweep(int phase, std::vector<int> values) {
     std::erase_if(values, [&](int value) { return !held_.insert(value).second; });
     for (const int value : values) {
@@ -117,20 +116,17 @@ class Printer {
       Close();
     };
     const std::set<int> loaded = Loaded(values);
-    Open("");
-    for (const int number : loaded) {
+    // The first phase's loads all come first, so that they are in flight together. A later one's
+    // are mostly weights that every row shares, and need not take the registers.
+    for (const int number : phase == 0 ? loaded : std::set<int>()) {
       const DType dtype = expression_.accesses[number].dtype;
       Line("Pack<$1, $2 * kWidth> packs$0[$3];", number, TypeName(dtype), PartsOf(dtype),
            held_steps_);
-    }
-    // A later phase's are mostly weights that every row shares, and need not take the registers.
-    const auto load = [&] {
-      for (const int number : loaded) {
+      for_steps([&] {
         Read(number, "cursor", "kWidth");
         Line("packs$0[step] = a$0;", number);
-      }
-    };
-    if (phase == 0) for_steps(load);
+      });
+    }
     for_steps([&] {
       for (const int number : loaded) {
         phase == 0 ? Line("const auto& a$0 = packs$0[step];", number)
@@ -138,7 +134,6 @@ class Printer {
       }
       Step(phase, values);
     });
-    Close();
   }
 
   std::set<int> Loaded(const std::vector<int>& values) const {

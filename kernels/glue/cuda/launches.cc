@@ -72,8 +72,7 @@ bool MayRunWide(const FusedProblem& problem, const Launch& launch) {
 }
 
 // The lanes that hold a row, or 0 if the wide kernel must sweep it.
-int64_t HeldTeam(const FusedProblem& problem) {
-  const int held = HeldSteps(problem.expression);
+int64_t HeldTeam(const FusedProblem& problem, int64_t held) {
   const int64_t steps = problem.columns.count / WideColumns(problem.expression);
   if (held == 0 || problem.columns.sizes.size() > 1 || steps > held * kBlockThreads) return 0;
   return TeamFor(std::max(CeilDiv(steps, held), std::min(steps, kLeastHeldTeam)));
@@ -97,7 +96,7 @@ int64_t FusedWorkspaceBytes(const FusedProblem& problem, int64_t card_threads) {
 }
 
 std::vector<FusedLaunch> FusedLaunches(const FusedProblem& problem, const Launch& launch,
-                                       int64_t card_threads) {
+                                       int64_t card_threads, int held_steps) {
   const Expression& expression = problem.expression;
   if (problem.rows.count == 0) return {};
   Geometry sweeping = GeometryOf(problem, card_threads);
@@ -106,8 +105,7 @@ std::vector<FusedLaunch> FusedLaunches(const FusedProblem& problem, const Launch
     return expression.PhaseOf(access) == expression.last_phase;
   });
   const bool wide = MayRunWide(problem, launch);
-  const int64_t held_team =
-      wide && splits == 1 && expression.reductions > 0 ? HeldTeam(problem) : 0;
+  const int64_t held_team = wide && splits == 1 ? HeldTeam(problem, held_steps) : 0;
   if (held_team > 0) sweeping.team = held_team;
   std::vector<FusedLaunch> launches;
   for (int phase = splits == 1 ? expression.last_phase : 0; phase <= expression.last_phase;

@@ -17,9 +17,10 @@ struct FusedLaunch {
   std::vector<int64_t> arguments;
 };
 
-// `card_threads` is how many threads the card holds at once.
+// `card_threads` is how many threads the card holds at once, and `held_steps` is the expression's
+// HeldSteps.
 int64_t FusedWorkspaceBytes(const FusedProblem& problem, int64_t card_threads);
 std::vector<FusedLaunch> FusedLaunches(const FusedProblem& problem, const Launch& launch,
-                                       int64_t card_threads);
+                                       int64_t card_threads, int held_steps);
 
 }  // namespace kernelwire::glue
