@@ -50,16 +50,22 @@ KW_SCALAR float Widen(Float16 stored) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(stored)));
   return value;
 }
+template <typename Stored>
+KW_SCALAR unsigned ToPair(float low, float high) {
+  unsigned pair;
+  if constexpr (kSame<Stored, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
 // The conversion of a pair has four times the throughput of that of one number.
 KW_SCALAR Float16 ToFloat16(float value) {
-  unsigned pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
-  return static_cast<Float16>(pair & 0xffff);
+  return static_cast<Float16>(ToPair<Float16>(value, value));
 }
 KW_SCALAR Bfloat16 ToBfloat16(float value) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
-  return static_cast<Bfloat16>(pair & 0xffff);
+  return static_cast<Bfloat16>(ToPair<Bfloat16>(value, value));
 }
 // This product never joins a sum as one fused operation. If it did, x * y - max(x * y) would not be
 // 0 at the maximum, and a softmax of large numbers would overflow.
@@ -101,7 +107,10 @@ KW_SCALAR auto Widen(Stored stored) {
 }
 
 // A float that rounds to the same 16 bits as `value`: of its two neighbours, the odd one.
-KW_SCALAR float BeforeRounding(double value) {
+KW_SCALAR float ToSingle(float value) { return value; }
+template <typename T>
+KW_SCALAR float ToSingle(T number) {
+  const auto value = static_cast<double>(number);
   const auto nearest = static_cast<float>(value);
   if (nearest == value || value != value) return nearest;
   return FromBits((ToBits(nearest) - (fabs(nearest) > fabs(value))) | 1);
@@ -112,13 +121,10 @@ template <typename Stored, typename T>
 KW_SCALAR Stored Narrow(T value) {
   if constexpr (kSame<Stored, Bool>) {
     return static_cast<Bool>(value != 0);
-  } else if constexpr (kSame<Stored, Float16> || kSame<Stored, Bfloat16>) {
-    const float single = kSame<T, float> ? static_cast<float>(value) : BeforeRounding(value);
-    if constexpr (kSame<Stored, Float16>) {
-      return ToFloat16(single);
-    } else {
-      return ToBfloat16(single);
-    }
+  } else if constexpr (kSame<Stored, Float16>) {
+    return ToFloat16(ToSingle(value));
+  } else if constexpr (kSame<Stored, Bfloat16>) {
+    return ToBfloat16(ToSingle(value));
   } else if constexpr (kIsFloat<T> && !kIsFloat<Stored>) {
     constexpr T kTwoTo63 = 0x1p63F;
     if (value >= -kTwoTo63 && value < kTwoTo63) return Narrow<Stored>(static_cast<Signed>(value));

@@ -35,7 +35,7 @@ class Printer {
       : expression_(expression), held_steps_(held_steps) {}
 
   std::string Body() {
-    Line("const Team<kWidth> team(arguments);");
+    Line("const Team<kWidth, $0> team(arguments);", held_steps_ > 0);
     for (int number = 0; number < expression_.accesses.size(); ++number) {
       if (!expression_.accesses[number].varies) Read(number, "team.start", "1");
     }
@@ -108,10 +108,10 @@ class Printer {
       if (IsReduction(each.opcode)) continue;
       Line("$0 v$1[$2][kWidth];", TypeName(RegisterOf(each.dtype)), value, held_steps_);
     }
-    const auto for_steps = [&](auto body) {
+    const auto for_steps = [&](absl::string_view guard, auto body) {
       Line("#pragma unroll");
-      Open("for (int step = 0; step < $0; ++step) if (team.Has(step))", held_steps_);
-      Line("const Cursor cursor = team.AtStep(step);");
+      Open("for (int step = 0; step < $0; ++step)$1", held_steps_, guard);
+      Line("const HeldCursor cursor = team.AtStep(step);");
       body();
       Close();
     };
@@ -122,12 +122,13 @@ class Printer {
       const DType dtype = expression_.accesses[number].dtype;
       Line("Pack<$1, $2 * kWidth> packs$0[$3];", number, TypeName(dtype), PartsOf(dtype),
            held_steps_);
-      for_steps([&] {
+      for_steps("", [&] {
         Read(number, "cursor", "kWidth");
         Line("packs$0[step] = a$0;", number);
       });
     }
-    for_steps([&] {
+    // Given a branch in the first phase, the compiler would move the step's loads into it.
+    for_steps(phase == 0 ? "" : " if (team.Has(step))", [&] {
       for (const int number : loaded) {
         phase == 0 ? Line("const auto& a$0 = packs$0[step];", number)
                    : Read(number, "cursor", "kWidth");
@@ -156,9 +157,11 @@ class Printer {
     for (const int value : values) Define(value);
     for (const int number : written) Fill(number);
     Close();
-    for (const int number : written) Write(number, "cursor");
+    for (const int number : written) Write(number, "cursor", StepGuard());
   }
 
+  // Goes before whatever a step that the lane does not have must not do.
+  absl::string_view StepGuard() const { return held_steps_ > 0 ? "if (team.Has(step)) " : ""; }
   bool IsHeld(int value) const { return held_steps_ > 0 && expression_.instructions[value].varies; }
   std::string NameOf(int value) const {
     return absl::StrCat("v", value, IsHeld(value) ? "[step][i]" : "");
@@ -180,26 +183,26 @@ class Printer {
       // What is about to be narrowed need not be rounded to the same dtype first.
       const Instruction& each = expression_.instructions[access.values[part]];
       const bool rounds = each.opcode == Opcode::kConvert && each.dtype == RealOf(access.dtype);
-      Line("$0 = Narrow<$1>($2);", Element(number, part), TypeName(access.dtype),
+      Line("a$0.Set($1, $2);", number, PlaceInPack(number, part),
            NameOf(rounds ? each.arguments[0] : access.values[part]));
     }
   }
-  void Write(int number, absl::string_view cursor) {
-    Line("$1.template Write<$2>($0, a$0);", number, cursor,
+  void Write(int number, absl::string_view cursor, absl::string_view guard = "") {
+    Line("$1$2.template Write<$3>($0, a$0);", number, guard, cursor,
          PartsOf(expression_.accesses[number].dtype));
   }
 
-  std::string Element(int number, int part) const {
+  std::string PlaceInPack(int number, int part) const {
     const Access& access = expression_.accesses[number];
-    if (!access.varies) return absl::Substitute("a$0.parts[$1]", number, part);
-    if (!IsComplex(access.dtype)) return absl::Substitute("a$0.parts[i]", number);
-    return absl::Substitute("a$0.parts[2 * i + $1]", number, part);
+    if (!access.varies) return absl::StrCat(part);
+    return IsComplex(access.dtype) ? absl::StrCat("2 * i + ", part) : "i";
   }
 
   void Define(int value) {
     const Instruction& each = expression_.instructions[value];
     if (IsReduction(each.opcode)) {
-      Line("v$0 = $1::Combine(v$0, $2);", value, Name(each.opcode), NameOf(each.arguments[0]));
+      Line("$1v$0 = $2::Combine(v$0, $3);", value, StepGuard(), Name(each.opcode),
+           NameOf(each.arguments[0]));
     } else if (IsHeld(value)) {
       Line("$0 = $1;", NameOf(value), Formula(each));
     } else {
@@ -220,7 +223,7 @@ class Printer {
     }
     switch (each.opcode) {
       case Opcode::kLoad:
-        return absl::Substitute("Widen($0)", Element(each.source, each.part));
+        return absl::Substitute("a$0.Get($1)", each.source, PlaceInPack(each.source, each.part));
       case Opcode::kOffset:
         return absl::Substitute(each.varies ? "cursor.Offset($0, i)" : "team.start.offsets[$0]",
                                 each.source);

@@ -74,7 +74,11 @@ bool MayRunWide(const FusedProblem& problem, const Launch& launch) {
 // The lanes that hold a row, or 0 if the wide kernel must sweep it.
 int64_t HeldTeam(const FusedProblem& problem, int64_t held) {
   const int64_t steps = problem.columns.count / WideColumns(problem.expression);
-  if (held == 0 || problem.columns.sizes.size() > 1 || steps > held * kBlockThreads) return 0;
+  if (steps == 0 || problem.columns.sizes.size() > 1 || steps > held * kBlockThreads) return 0;
+  for (size_t number = 0; number < problem.expression.accesses.size(); ++number) {
+    if (problem.expression.accesses[number].varies && problem.columns.strides[number][0] != 1)
+      return 0;
+  }
   return TeamFor(std::max(CeilDiv(steps, held), std::min(steps, kLeastHeldTeam)));
 }
 

@@ -55,9 +55,45 @@ struct Arguments {
   Unsigned constants[kConstants];
 };
 
+// What one access moves.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  __device__ auto Get(int i) const { return Widen(parts[i]); }
+  template <typename Register>
+  __device__ void Set(int i, Register value) {
+    parts[i] = Narrow<T>(value);
+  }
+  template <int kPeriod>
+  __device__ void Repeat(const T* source) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) parts[i] = source[i % kPeriod];
+  }
+
   T parts[kCount];
+};
+
+// 16-bit floats stay in pairs, which take half the registers and conversions. Left to itself, the
+// compiler splits them right after each load, and so waits for one load before it starts the next.
+template <typename T, int kCount>
+requires(kCount > 1 &&
+         (kSame<T, Float16> || kSame<T, Bfloat16>)) struct alignas(2 * kCount) Pack<T, kCount> {
+  __device__ float Get(int i) const {
+    return Widen(static_cast<T>(pairs[i / 2] >> i % 2 * 16 & 0xffff));
+  }
+  // In the order of `i`.
+  template <typename Register>
+  __device__ void Set(int i, Register value) {
+    unsigned& pair = pairs[i / 2];
+    const float single = ToSingle(value);
+    pair = i % 2 == 0 ? ToBits(single) : ToPair<T>(FromBits(pair), single);
+  }
+  template <int kPeriod>
+  __device__ void Repeat(const T* source) {
+#pragma unroll
+    for (unsigned& pair : pairs) pair = static_cast<unsigned>(*source) * 0x10001;
+  }
+
+  unsigned pairs[kCount / 2];
 };
 
 template <typename T>
@@ -81,8 +117,7 @@ struct Cursor {
       return *reinterpret_cast<const Pack<T, kParts * kWidth>*>(source);
     }
     Pack<T, kParts * kWidth> pack;
-#pragma unroll
-    for (int i = 0; i < kParts * kWidth; ++i) pack.parts[i] = source[i % kParts];
+    pack.template Repeat<kParts>(source);
     return pack;
   }
 
@@ -104,7 +139,24 @@ struct Cursor {
   Signed offsets[kAccesses];
 };
 
-template <int kWidth>
+// A step of a held row, whose accesses all have an innermost stride of 1.
+struct HeldCursor {
+  template <typename T, int kParts, int kWidth>
+  __device__ Pack<T, kParts * kWidth> Read(int access) const {
+    return reinterpret_cast<const Pack<T, kParts * kWidth>*>(row.Address<T, kParts>(access))[step];
+  }
+
+  template <int kParts, typename T, int kCount>
+  __device__ void Write(int access, const Pack<T, kCount>& pack) const {
+    reinterpret_cast<Pack<T, kCount>*>(row.Address<T, kParts>(access))[step] = pack;
+  }
+
+  const Cursor& row;
+  unsigned step;
+};
+
+// A row that is held has one team and one axis of columns.
+template <int kWidth, bool kHeld>
 struct Team {
   __device__ explicit Team(const Arguments& arguments)
       : arguments(arguments), start{arguments, {}} {
@@ -113,8 +165,13 @@ struct Team {
     const Unsigned rows = arguments.rows.count;
     size = 1 << arguments.team_bits;
     lane = threadIdx.x & (size - 1);
-    share = rows == 1 ? team : team < rows ? 0 : team / rows;
-    row = team - share * rows;
+    if constexpr (kHeld) {
+      share = team >= rows;
+      row = team < rows ? team : 0;
+    } else {
+      share = rows == 1 ? team : team < rows ? 0 : team / rows;
+      row = team - share * rows;
+    }
     // A team past the end still takes part in its block's barriers.
     active = share < arguments.shares;
     first = share * size + lane;
@@ -123,13 +180,10 @@ struct Team {
     arguments.rows.template Advance<1>(row, start.offsets);
   }
 
-  __device__ bool Sweeps(int phase) const {
-    return arguments.splits == 1 || arguments.phase == phase;
-  }
+  __device__ bool IsSplit() const { return !kHeld && arguments.splits > 1; }
+  __device__ bool Sweeps(int phase) const { return !IsSplit() || arguments.phase == phase; }
   // Whether this launch ends with the phase.
-  __device__ bool Stops(int phase) const {
-    return arguments.splits > 1 && arguments.phase == phase;
-  }
+  __device__ bool Stops(int phase) const { return IsSplit() && arguments.phase == phase; }
   __device__ bool WritesRow() const { return share == 0 && lane == 0; }
 
   __device__ Cursor At(Signed position) const {
@@ -138,16 +192,10 @@ struct Team {
     return cursor;
   }
 
-  // For a row that is held, and so has one team and one axis of columns.
   __device__ bool Has(int number) const { return lane + number * size < static_cast<int>(end); }
-  __device__ Cursor AtStep(int number) const {
-    Cursor cursor = start;
-    const int column = (lane + number * size) * kWidth;
-#pragma unroll
-    for (int i = 0; i < kAccesses; ++i) {
-      cursor.offsets[i] += arguments.columns.strides[i][0] == 0 ? 0 : column;
-    }
-    return cursor;
+  // A step that the lane does not have gives the row's first, so that loads need no branch.
+  __device__ HeldCursor AtStep(int number) const {
+    return {start, Has(number) ? static_cast<unsigned>(lane + number * size) : 0};
   }
 
   // Turns the lanes' totals of a phase into the row's, in every lane.
