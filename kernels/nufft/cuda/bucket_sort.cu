@@ -4,8 +4,8 @@
 // of the workspace, and Deal folds the points and writes them there. Finish has a block sort each
 // bucket by the low digit, in shared memory.
 //
-// Memory bounds it. A point makes one scattered write and one scattered read, each of a single
-// record, and both stay within the L2 cache.
+// Memory bounds it, and above all Deal's scattered writes. So a record is one or two whole chunks,
+// and a block orders its records by bucket before it writes them.
 #include <algorithm>
 #include <cub/block/block_scan.cuh>
 
@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kDigitBits = 12;
 constexpr int kDigits = 1 << kDigitBits;
-// The buckets that the card's blocks finish at once must fit the L2 cache.
+// A bucket should fit in shared memory.
 constexpr int kUsualBucketPoints = 4096;
 // A larger bucket is finished in pieces, each with its own run of the keys. A point's place in a
 // piece has 16 bits.
@@ -27,21 +27,60 @@ constexpr int kMaxPiecePoints = 1 << 15;
 
 constexpr int kThreads = 512;
 // What a block deals.
-constexpr int kTilePoints = 4 * kThreads;
-// A block that counts takes several tiles, to spare atomics, while there are this many blocks.
+constexpr int kTileBytes = 64 * kKiB;
+// The least that a block counts.
+constexpr int kCountedPoints = 4 * kThreads;
+// It takes more, to spare atomics, while there are this many blocks.
 constexpr int kMinCountingBlocks = 1024;
 constexpr int kScanThreads = 1024;
 constexpr int kDigitsPerThread = kDigits / kScanThreads;
 
-// A folded point, which moves in the widest units that its size allows.
+// A folded point. Of its key it need keep only the lowest digit.
 template <typename Real, int kDimensions>
-struct alignas(kDimensions * sizeof(Real) % 16 == 8 || kDimensions == 1 ? 16 : 8) Record {
+struct alignas(sizeof(uint4)) Record {
+  __device__ static Record Of(const Located<Real>& located, uint32_t source) {
+    Record record = {.key = located.key, .source = source};
+    for (int axis = 0; axis < kDimensions; ++axis) record.offsets[axis] = located.offsets[axis];
+    return record;
+  }
+  __device__ uint32_t digit() const { return key; }
+  __device__ Offset<Real> offset(int axis) const { return offsets[axis]; }
+
   Offset<Real> offsets[kDimensions];
   uint32_t key;
   uint32_t source;
 };
 
+// To fit one chunk, the digit takes the offsets' last bits. That moves a point by at most 2^-24 of
+// a cell, which is as much as a float's rounding.
+template <>
+struct alignas(sizeof(uint4)) Record<float, kAxes> {
+  static constexpr int kTakenBits = kDigitBits / kAxes;
+  static constexpr uint32_t kTaken = (1 << kTakenBits) - 1;
+
+  __device__ static Record Of(const Located<float>& located, uint32_t source) {
+    Record record = {.source = source};
+    for (int axis = 0; axis < kAxes; ++axis) {
+      record.words[axis] =
+          (located.offsets[axis].word & ~kTaken) | (located.key >> axis * kTakenBits & kTaken);
+    }
+    return record;
+  }
+  __device__ uint32_t digit() const {
+    uint32_t digit = 0;
+    for (int axis = 0; axis < kAxes; ++axis) digit |= (words[axis] & kTaken) << axis * kTakenBits;
+    return digit;
+  }
+  __device__ Offset<float> offset(int axis) const {
+    return {(words[axis] & ~kTaken) | (kTaken + 1) / 2};
+  }
+
+  uint32_t words[kAxes];
+  uint32_t source;
+};
+
 struct Piece {
+  uint32_t bucket;
   uint32_t begin;
   uint32_t size;
 };
@@ -144,88 +183,113 @@ __global__ void __launch_bounds__(kScanThreads) ScanKernel(Buckets buckets) {
     counters[first + i] = begin;
     Piece* piece = buckets.pieces + int64_t{blockIdx.x} * buckets.most_pieces + (starts[i] >> 32);
     for (uint32_t done = 0; done < size; done += kMaxPiecePoints) {
-      *piece++ = {begin + done, min(size - done, kMaxPiecePoints)};
+      *piece++ = {first + i, begin + done, min(size - done, kMaxPiecePoints)};
     }
   }
 }
 
-template <typename Folded>
-struct DealMemory {
-  Folded records[kTilePoints];
-  // Each one's place among the tile's points in its bucket.
-  uint16_t ranks[kTilePoints];
-  // Each bucket's points in the tile, and then where the first goes. Only those in use exist.
-  uint32_t counters[kDigits];
-};
-
-template <typename Real, int kDimensions>
-__global__ void __launch_bounds__(kThreads)
-    DealKernel(const __grid_constant__ Binning binning, Buckets buckets, Coordinates points,
-               FaultFlag* fault) {
-  using Folded = Record<Real, kDimensions>;
-  using Unit = std::conditional_t<alignof(Folded) == sizeof(uint4), uint4, uint2>;
-  constexpr int kUnits = sizeof(Folded) / sizeof(Unit);
-  extern __shared__ uint4 shared[];
-  auto& [records, ranks, counters] = *reinterpret_cast<DealMemory<Folded>*>(shared);
-  __builtin_assume(binning.dimensions == kDimensions);
-  const Share share(buckets.segments, kTilePoints);
-  Clear(counters, buckets.count);
-  for (int i = threadIdx.x; i < share.size; i += kThreads) {
-    const Located<Real> located = Locate<Real>(binning, points, share.begin + i, fault);
-    Folded record = {.key = located.key, .source = share.source + i};
-    for (int axis = 0; axis < kDimensions; ++axis) record.offsets[axis] = located.offsets[axis];
-    records[i] = record;
-    ranks[i] = atomicAdd(&counters[located.key >> buckets.low_bits], 1);
-  }
-  __syncthreads();
-  uint32_t* const next = buckets.CountersOf(share.segment);
+// A block of `kBlockThreads` lists the numbers below `size` in `order`, by `digit_of(number)`. Each
+// of the kDigits `counters`, which start at 0, ends as the end of its digit's run.
+template <int kBlockThreads, typename DigitOf>
+__device__ void OrderByDigit(uint32_t size, DigitOf digit_of, uint32_t* counters, uint16_t* order) {
+  using Scan = cub::BlockScan<uint32_t, kBlockThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage scan;
 #pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < buckets.count; i += kThreads) {
-    if (counters[i] != 0) counters[i] = atomicAdd(&next[i], counters[i]);
-  }
+  for (uint32_t i = threadIdx.x; i < size; i += kBlockThreads) atomicAdd(&counters[digit_of(i)], 1);
   __syncthreads();
-  // Neighbouring lanes write one record, so that it is one request.
-  for (int unit = threadIdx.x; unit < share.size * kUnits; unit += kThreads) {
-    const int i = unit / kUnits;
-    const int64_t place = counters[records[i].key >> buckets.low_bits] + ranks[i];
-    static_cast<Unit*>(buckets.records)[place * kUnits + unit % kUnits] =
-        reinterpret_cast<const Unit*>(records)[unit];
-  }
-}
-
-// A block for each piece.
-template <typename Real, int kDimensions>
-__global__ void __launch_bounds__(kScanThreads, 2)
-    FinishKernel(Buckets buckets, SortedPoints<Real> sorted) {
-  using Folded = Record<Real, kDimensions>;
-  using Scan = cub::BlockScan<uint32_t, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scan;
-  __shared__ uint32_t counters[kDigits];
-  extern __shared__ uint4 shared[];
-  auto* const order = reinterpret_cast<uint16_t*>(shared);
-  const auto [begin, size] = buckets.pieces[blockIdx.x];
-  if (size == 0) return;
-  const Folded* const records = static_cast<const Folded*>(buckets.records) + begin;
-  const uint32_t low_digit = (1U << buckets.low_bits) - 1;
-  Clear(counters, kDigits);
-#pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < size; i += kScanThreads) {
-    atomicAdd(&counters[__ldg(&records[i].key) & low_digit], 1);
-  }
-  __syncthreads();
-  auto& own = reinterpret_cast<uint32_t(*)[kDigitsPerThread]>(counters)[threadIdx.x];
+  auto& own = reinterpret_cast<uint32_t(*)[kDigits / kBlockThreads]>(counters)[threadIdx.x];
   Scan(scan).ExclusiveSum(own, own);
   __syncthreads();
 #pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < size; i += kScanThreads) {
-    order[atomicAdd(&counters[__ldg(&records[i].key) & low_digit], 1)] = i;
+  for (uint32_t i = threadIdx.x; i < size; i += kBlockThreads) {
+    order[atomicAdd(&counters[digit_of(i)], 1)] = i;
   }
   __syncthreads();
+}
+
+template <typename Folded>
+struct DealMemory {
+  static constexpr int kPoints = kTileBytes / sizeof(Folded);
+
+  Folded records[kPoints];
+  uint32_t counters[kDigits];
+  uint16_t buckets[kPoints];
+  uint16_t order[kPoints];
+};
+
+// A block for each `most` points, which fit its memory.
+template <typename Real, int kDimensions>
+__global__ void __launch_bounds__(kThreads)
+    DealKernel(const __grid_constant__ Binning binning, Buckets buckets, Coordinates points,
+               uint32_t most, FaultFlag* fault) {
+  using Folded = Record<Real, kDimensions>;
+  constexpr int kChunks = sizeof(Folded) / sizeof(uint4);
+  extern __shared__ uint4 shared[];
+  auto& tile = *reinterpret_cast<DealMemory<Folded>*>(shared);
+  __builtin_assume(binning.dimensions == kDimensions);
+  const Share share(buckets.segments, most);
+  for (int i = threadIdx.x; i < share.size; i += kThreads) {
+    const Located<Real> located = Locate<Real>(binning, points, share.begin + i, fault);
+    tile.records[i] = Folded::Of(located, share.source + i);
+    tile.buckets[i] = located.key >> buckets.low_bits;
+  }
+  Clear(tile.counters, kDigits);
+  OrderByDigit<kThreads>(
+      share.size, [&](uint32_t i) { return tile.buckets[i]; }, tile.counters, tile.order);
+
+  // From a place in `order` to one in the workspace.
+  uint32_t shifts[kDigits / kThreads];
+  uint32_t* const next = buckets.CountersOf(share.segment);
+#pragma unroll
+  for (int i = 0; i < kDigits / kThreads; ++i) {
+    const int bucket = i * kThreads + threadIdx.x;
+    const uint32_t begin = bucket == 0 ? 0 : tile.counters[bucket - 1];
+    const uint32_t size = tile.counters[bucket] - begin;
+    shifts[i] = (size == 0 ? 0 : atomicAdd(&next[bucket], size)) - begin;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kDigits / kThreads; ++i)
+    tile.counters[i * kThreads + threadIdx.x] = shifts[i];
+  __syncthreads();
+  for (uint32_t chunk = threadIdx.x; chunk < share.size * kChunks; chunk += kThreads) {
+    const int i = tile.order[chunk / kChunks];
+    const int64_t place = tile.counters[tile.buckets[i]] + chunk / kChunks;
+    static_cast<uint4*>(buckets.records)[place * kChunks + chunk % kChunks] =
+        reinterpret_cast<const uint4*>(tile.records + i)[chunk % kChunks];
+  }
+}
+
+// A block for each piece. It copies the records to its `shared_bytes` if they fit beside their
+// order, and otherwise finds them again in the L2 cache.
+template <typename Real, int kDimensions>
+__global__ void __launch_bounds__(kScanThreads, 2)
+    FinishKernel(Buckets buckets, SortedPoints<Real> sorted, uint32_t shared_bytes) {
+  using Folded = Record<Real, kDimensions>;
+  __shared__ uint32_t counters[kDigits];
+  extern __shared__ uint4 shared[];
+  const auto [bucket, begin, size] = buckets.pieces[blockIdx.x];
+  if (size == 0) return;
+  const Folded* records = static_cast<const Folded*>(buckets.records) + begin;
+  auto* order = reinterpret_cast<uint16_t*>(shared);
+  if (size * (sizeof(Folded) + sizeof(*order)) <= shared_bytes) {
+    const uint32_t chunks = size * sizeof(Folded) / sizeof(uint4);
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < chunks; i += kScanThreads) {
+      shared[i] = __ldg(reinterpret_cast<const uint4*>(records) + i);
+    }
+    records = reinterpret_cast<const Folded*>(shared);
+    order = reinterpret_cast<uint16_t*>(shared + chunks);
+  }
+  const uint32_t low_digit = (1U << buckets.low_bits) - 1;
+  Clear(counters, kDigits);
+  OrderByDigit<kScanThreads>(
+      size, [&](uint32_t i) { return records[i].digit() & low_digit; }, counters, order);
 #pragma unroll 2
   for (uint32_t i = threadIdx.x; i < size; i += kScanThreads) {
     const Folded record = records[order[i]];
-    Located<Real> located = {.key = record.key};
-    for (int axis = 0; axis < kDimensions; ++axis) located.offsets[axis] = record.offsets[axis];
+    Located<Real> located = {.key = bucket << buckets.low_bits | (record.digit() & low_digit)};
+    for (int axis = 0; axis < kDimensions; ++axis) located.offsets[axis] = record.offset(axis);
     sorted.sources[begin + i] = record.source;
     sorted.Store(begin + i, kDimensions, located);
   }
@@ -238,22 +302,34 @@ struct Passes {
   static Passes Of() {
     using Folded = Record<Real, kDimensions>;
     return {DealKernel<Real, kDimensions>, FinishKernel<Real, kDimensions>, sizeof(Folded),
-            offsetof(DealMemory<Folded>, counters)};
+            sizeof(DealMemory<Folded>)};
   }
   static Passes For(int dimensions) {
     return std::array{Of<1>(), Of<2>(), Of<3>()}[dimensions - 1];
   }
 
-  int DealBytes(int buckets) const { return tile_bytes + buckets * sizeof(uint32_t); }
-  static int FinishBytes(uint32_t points) {
-    return std::min<uint32_t>(points, kMaxPiecePoints) * sizeof(uint16_t);
-  }
-
   decltype(&DealKernel<Real, 1>) deal;
   decltype(&FinishKernel<Real, 1>) finish;
   int record_bytes;
-  int tile_bytes;
+  int deal_bytes;
 };
+
+// What Finish may have beside its counters and its scan.
+absl::StatusOr<int> MostFinishBytes() {
+  int bytes = 0;
+  KW_RETURN_IF_CUDA_ERROR(
+      cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
+  return bytes - kDigits * sizeof(uint32_t) - kKiB;
+}
+
+// Room for any piece's order, and where possible for the records of a bucket a little above the
+// mean.
+int FinishBytes(const Buckets& buckets, int record_bytes, int most_bytes) {
+  const int64_t points = buckets.segments.size;
+  const int64_t order_bytes = std::min<int64_t>(points, kMaxPiecePoints) * sizeof(uint16_t);
+  const int64_t whole_bytes = points / buckets.count * 9 / 8 * (record_bytes + sizeof(uint16_t));
+  return whole_bytes <= most_bytes ? std::max(order_bytes, whole_bytes) : order_bytes;
+}
 
 template <typename Kernel>
 absl::Status AllowSharedBytes(Kernel* kernel, int bytes) {
@@ -271,10 +347,11 @@ bool SuitsBuckets(const NufftProblem& problem, const Binning& binning) {
 
 template <typename Real>
 absl::Status BucketSort<Real>::Load() {
+  KW_ASSIGN_OR_RETURN(const int finish_bytes, MostFinishBytes());
   for (int dimensions = 1; dimensions <= kAxes; ++dimensions) {
     const auto passes = Passes<Real>::For(dimensions);
-    KW_RETURN_IF_ERROR(AllowSharedBytes(passes.deal, passes.DealBytes(kDigits)));
-    KW_RETURN_IF_ERROR(AllowSharedBytes(passes.finish, passes.FinishBytes(kMaxPiecePoints)));
+    KW_RETURN_IF_ERROR(AllowSharedBytes(passes.deal, passes.deal_bytes));
+    KW_RETURN_IF_ERROR(AllowSharedBytes(passes.finish, finish_bytes));
   }
   KW_RETURN_IF_ERROR(Preload(CountKernel<Real>));
   return Preload(ScanKernel);
@@ -294,17 +371,20 @@ absl::Status BucketSort<Real>::Run(const NufftProblem& problem, const Binning& b
   const Segments& segments = buckets.segments;
   const Coordinates points(problem, launch.input(0));
   cudaStream_t stream = NativeStream(launch.stream);
-  const unsigned tiles = Share::Blocks(segments, kTilePoints);
-  const uint32_t counted = std::max(tiles / kMinCountingBlocks, 1U) * kTilePoints;
+  const uint32_t counted =
+      std::max(Share::Blocks(segments, kCountedPoints) / kMinCountingBlocks, 1U) * kCountedPoints;
+  const uint32_t dealt = std::min<uint32_t>(counted, kTileBytes / passes.record_bytes);
+  KW_ASSIGN_OR_RETURN(const int most_bytes, MostFinishBytes());
+  const int finish_bytes = FinishBytes(buckets, passes.record_bytes, most_bytes);
 
   KW_RETURN_IF_ERROR(launch.stream.Fill(launch.workspace, 0, buckets.cleared_bytes));
   CountKernel<Real><<<Share::Blocks(segments, counted), kThreads, 0, stream>>>(
       binning, buckets, points, counted, launch.fault);
   ScanKernel<<<segments.count, kScanThreads, 0, stream>>>(buckets);
-  passes.deal<<<tiles, kThreads, passes.DealBytes(buckets.count), stream>>>(binning, buckets,
-                                                                            points, launch.fault);
-  passes.finish<<<segments.count * buckets.most_pieces, kScanThreads,
-                  passes.FinishBytes(segments.size), stream>>>(buckets, {problem, launch.prepared});
+  passes.deal<<<Share::Blocks(segments, dealt), kThreads, passes.deal_bytes, stream>>>(
+      binning, buckets, points, dealt, launch.fault);
+  passes.finish<<<segments.count * buckets.most_pieces, kScanThreads, finish_bytes, stream>>>(
+      buckets, {problem, launch.prepared}, finish_bytes);
   return LaunchStatus("sorting points");
 }
 
