@@ -81,7 +81,7 @@ class Ring {
 
   __device__ explicit Ring(SharedAddress start) : start_(start), stage_(start) {}
 
-  // By one thread, before a __syncthreads.
+  // By one thread, before a __syncthreads. The counts are of threads.
   __device__ void Initialize(int producers, int consumers) const {
     for (Ring ring = *this; ring.parity_ == 0; ring.Advance()) {
       ring.filled().Initialize(producers);
@@ -98,11 +98,9 @@ class Ring {
   __device__ void WaitUntilFilled() const { filled().Wait(parity_); }
   __device__ void WaitUntilEmptied() const { emptied().Wait(parity_ ^ 1); }
 
-  // By each whole warp of consumers, once it is done with the stage.
-  __device__ void Release() const {
-    __syncwarp();
-    if (Lane() == 0) emptied().Arrive();
-  }
+  // By each consumer, once it is done with the stage. One lane could arrive for its warp, but
+  // compute-sanitizer would then report the others' reads as races.
+  __device__ void Release() const { emptied().Arrive(); }
 
   __device__ void Advance() {
     stage_ += kStageBytes;

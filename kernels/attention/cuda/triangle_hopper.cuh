@@ -259,7 +259,7 @@ __global__ void __launch_bounds__(kIsHopperCode ? kHopperThreads : 1, 1)
   extern __shared__ __align__(HeadDescriptor::kAlignment) uint4 stages[];
   if constexpr (kIsHopperCode) {
     typename HopperStage<Bias>::StageRing ring(Uniform(ToSharedAddress(stages)));
-    if (threadIdx.x == 0) ring.Initialize(kHopperTaskRows, kConsumerWarps);
+    if (threadIdx.x == 0) ring.Initialize(kHopperTaskRows, kConsumerWarps * kWarpSize);
     __syncthreads();
     const int warp = Warp();
     if (warp >= kConsumerWarps) {

@@ -57,7 +57,7 @@ struct Slabs {
   template <typename Produce, typename Consume>
   __device__ static void Specialize(Produce produce, Consume consume) {
     StageRing ring(Kept(kKeptSlabs));
-    if (threadIdx.x == 0) ring.Initialize(1, kTiling.warps);
+    if (threadIdx.x == 0) ring.Initialize(kWarpSize, kTiling.threads());
     FinishCopies();
     __syncthreads();
     const int warp = Warp();
@@ -125,6 +125,8 @@ __device__ void Fill(StageRing& ring, const RingMaps& maps, const SlabSource& fi
       copy(stage, first);
       copy(stage + kSlabBytes, second);
       if (terms) CopyBulk(terms_target, terms, kSlabTermsBytes, ring.filled());
+    } else {
+      ring.filled().Arrive();
     }
   } else {
     const auto copy = [&](SharedAddress slab, const SlabSource& source) {
@@ -136,8 +138,7 @@ __device__ void Fill(StageRing& ring, const RingMaps& maps, const SlabSource& fi
       CopyChunkAsync(terms_target + i * kChunkBytes, terms + i, i < second.rows.present);
     }
     FinishCopies();
-    __syncwarp();
-    if (IsElected()) ring.filled().Arrive();
+    ring.filled().Arrive();
   }
   ring.Advance();
 }
