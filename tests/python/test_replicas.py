@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
+import os
 import signal
 import socket
 import subprocess
@@ -173,6 +174,7 @@ def test_a_job_on_a_replica_that_falls_silent_and_leaves_its_name_moves(nodes, l
     with by_name(nodes, retry_seconds=120) as gpu:
         monkeypatch.setattr(_servers, "_ANSWER_SECONDS", 1)
         nodes[0].server.process.send_signal(signal.SIGSTOP)
+        os.waitpid(nodes[0].server.process.pid, os.WUNTRACED)
         future = gpu.futures.gather_reduce(TABLE, [[1]])
         listed[:] = nodes[1:]
         assert gpu.gather_reduce(TABLE, [[1]]).tolist() == future.result().tolist() == [[3, 4, 5]]

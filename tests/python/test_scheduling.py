@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import os
 import queue
 import signal
 import threading
@@ -118,6 +119,7 @@ def test_a_timeout_holds_when_the_server_never_answers(start):
     gpu = start()
     gpu.futures.noop().result()
     gpu.server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(gpu.server.process.pid, os.WUNTRACED)
     try:
         with pytest.raises(kw.DeadlineExceeded):
             gpu.noop(timeout=0.05)
