@@ -17,9 +17,9 @@ install(RUNTIME_DEPENDENCY_SET libraries
 install(SCRIPT cmake/InstallNotices.cmake COMPONENT server EXCLUDE_FROM_ALL)
 if(KERNELWIRE_CUDA)
   add_dependencies(server kernelwire_cuda)
-  # Where NVIDIA's wheels put their libraries, as seen from ours.
-  set_property(TARGET kernelwire_cuda APPEND PROPERTY
-    INSTALL_RPATH "$ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib")
+  # Where NVIDIA's wheels put their libraries, as seen from ours. Whoever installed those wants them.
+  set_property(TARGET kernelwire_cuda PROPERTY INSTALL_RPATH
+    "$ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib" ${CMAKE_INSTALL_RPATH})
   install(TARGETS kernelwire_cuda DESTINATION lib COMPONENT server)
 endif()
 install(FILES LICENSE DESTINATION share/doc/kernelwire COMPONENT server)
