@@ -4,7 +4,7 @@ add_subdirectory(rpc)
 
 kernelwire_library(serve
   SOURCES flag_sources.cc kernel_files.cc logging.cc serve.cc settings.cc
-  DEPENDS rpc tile_generator absl::flags absl::flags_parse absl::flags_usage)
+  DEPENDS rpc tile_generator absl::flags absl::flags_parse absl::flags_usage absl::synchronization)
 # Abseil tells a flag's type by an address that must be the same here and in its shared library.
 set_target_properties(serve PROPERTIES CXX_VISIBILITY_PRESET default)
 

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "absl/synchronization/mutex.h"
 #include "kernels/registry/backends.h"
 #include "kernels/registry/load_cuda.h"
 #include "kernels/runtime/version.h"
@@ -81,6 +82,8 @@ absl::Status Announce(const Settings& settings, const Server& server, Device& de
 
 absl::Status Run(int argc, char** argv, const DeviceWrapper& wrap) {
   const int signals = CaptureStopSignals();
+  // Debian's Abseil has it on, and each of gRPC's locks then takes a global one too.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // For an error in the settings, which may choose otherwise.
   KW_RETURN_IF_ERROR(SetUpLogging("text", "info"));
   KW_ASSIGN_OR_RETURN(Settings settings, ParseSettings(argc, argv));

@@ -11,6 +11,7 @@
 #include <iostream>
 #include <string>
 
+#include "absl/synchronization/mutex.h"
 #include "server/rpc/transport.h"
 
 namespace kernelwire {
@@ -73,6 +74,7 @@ class BareService final : public grpc::CallbackGenericService {
 }  // namespace kernelwire
 
 int main() {
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   kernelwire::BareService service;
   grpc::ServerBuilder builder;
   int port = 0;
