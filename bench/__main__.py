@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -107,6 +108,8 @@ def main() -> None:
     parser.add_argument("prefixes", nargs="*", default=[""], help="run only these workloads")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each")
     arguments, flags = parser.parse_known_args()
+    # NVRTC has a disk cache of its own, which would hide a compile's time.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
     count = 0
     for count, row in enumerate(rows(tuple(arguments.prefixes), flags), start=1):
         if count == 1 and not arguments.json:
