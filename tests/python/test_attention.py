@@ -149,7 +149,7 @@ def test_which_keys_a_query_sees(gpu, options, seen):
 @pytest.mark.parametrize("causal", [None, "bottom_right"])
 @pytest.mark.parametrize("head_size", [32, 64])
 def test_lengths_either_side_of_every_tile(gpu, axis, causal, head_size):
-    for length in (2, *(tile + step for tile in (16, 32, 64, 128, 192) for step in (-1, 0, 1))):
+    for length in (2, *(tile + step for tile in (16, 32, 64, 128, 256) for step in (-1, 0, 1))):
         arguments = random_inputs(kw.bfloat16, 1, 2, 2, head_size=head_size, **{axis: length})
         assert_accurate(gpu, arguments | {"causal": causal})
 

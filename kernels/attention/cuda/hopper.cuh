@@ -115,24 +115,25 @@ class Ring {
   int parity_ = 0;
 };
 
-// Lets two warpgroups alternate in some part of their work. Both must take equally many turns.
+// Lets a circle of warpgroups take turns at some part of their work. All must take equally many.
 class Turns {
  public:
-  // The two numbers name hardware barriers, from 1 to 15. The lower goes first.
-  __device__ Turns(int own, int other) : own_(own), other_(other) {
-    if (other < own) Pass();
+  // The two numbers name hardware barriers, from 1 to 15. They rise round the circle, and the
+  // lowest goes first.
+  __device__ Turns(int own, int next) : own_(own), next_(next) {
+    if (next < own) Pass();
   }
 
   __device__ void Take() const {
     asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kGroupThreads) : "memory");
   }
   __device__ void Pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(other_), "n"(2 * kGroupThreads) : "memory");
+    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * kGroupThreads) : "memory");
   }
 
  private:
   int own_;
-  int other_;
+  int next_;
 };
 
 // True for one lane of a whole warp. Under it, unlike under a test of the lane's number, the

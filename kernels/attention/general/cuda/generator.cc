@@ -112,10 +112,11 @@ Generated GenerateForward(const Variant& variant, bool hopper) {
                       .warp_tiles = 1,
                       .step_rows = row_bytes <= 256 ? 32 : 16,
                       .stages = row_bytes <= 512 ? 3 : 2};
-  const GeneratedKernel of_many =
-      hopper && SuitsHopper(variant)
-          ? ForHopper("AttendMany", 2 * kBoxSide, variant.head_size <= kBoxSide ? 3 : 2)
-          : Fit("AttendMany", many, variant, 1);
+  GeneratedKernel of_many = Fit("AttendMany", many, variant, 1);
+  if (hopper && SuitsHopper(variant)) {
+    of_many = variant.head_size <= kBoxSide ? ForHopper(of_many.name, kBoxSide, /*warpgroups=*/4)
+                                            : ForHopper(of_many.name, 2 * kBoxSide);
+  }
   return Print(
       variant, kForwardSource, kHopperForwardSource,
       {of_many, Fit("AttendFew", few, variant, 1), GeneratedKernel{"JoinItems", kItemTiling}},

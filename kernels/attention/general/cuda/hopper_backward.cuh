@@ -1,15 +1,15 @@
 // The two kernels of backward.cuh, with wgmma.
 //
-// A block keeps 128 rows, and 64 of the other side pass at a time. The warpgroups take turns at the
-// exponentials, so that each has the tensor cores meanwhile, and those bound both kernels. The sums
-// of dk and dv leave no registers for k and v, which therefore stay in shared memory.
+// A block keeps 128 rows, and 64 of the other side pass at a time. The two warpgroups take turns at
+// the tensor cores, which bound both kernels. The sums of dk and dv leave no registers for k and v,
+// which therefore stay in shared memory.
 
 namespace kernelwire::attention::general {
 
 using SlabScores = float[1][kBoxSums][4];
 using SlabLefts = Left[1][kBoxSide / kTileDepth];
 
-// Keeps the work that makes them within the turn.
+// Keeps the work that makes them out of the turn that follows.
 __device__ inline void PinLefts(SlabLefts& lefts) {
   ForEach<kBoxSide / kTileDepth, 4>([&](int step, int i) {
     asm volatile("" : "+r"(lefts[0][step].words[i])::"memory");
@@ -68,14 +68,12 @@ __device__ void DifferentiateQueriesOnHopper(const Arguments& arguments, const R
       Multiply(start_scores, scores, gradients);
 #pragma unroll 1
       for (int first = keys.begin;; first += kBoxSide) {
-        turns.Take();
         SlabScores slopes;
         scorer.Apply(arguments, first, 0, scores, slopes);
         DifferentiateLines(scores, terms, gradients);
         ToLefts(gradients, lefts);
         PinLefts(lefts);
         Pin(dq[0]);
-        turns.Pass();
         if (first + kBoxSide >= keys.end) break;
 
         // The next step's first two products go with this one's third, so that there is one wait.
@@ -86,7 +84,7 @@ __device__ void DifferentiateQueriesOnHopper(const Arguments& arguments, const R
           start_scores();
           StartWeightedRows(dq, lefts, previous.stage());
         };
-        Multiply(start, scores, gradients, dq);
+        MultiplyInTurn(turns, start, scores, gradients, dq);
         previous.Release();
       }
       Multiply([&] { StartWeightedRows(dq, lefts, ring.stage()); }, dq);
@@ -134,9 +132,8 @@ __device__ void DifferentiateKeysOnHopper(const Arguments& arguments, const Ring
         StartRowProducts(gradients, values, dout);
       };
       ring.WaitUntilFilled();
-      Multiply(start_scores, scores, gradients);
+      MultiplyInTurn(turns, start_scores, scores, gradients);
 
-      turns.Take();
       SlabScores slopes;
       SlabLefts weights;
       SlabLefts gradient_lefts;
@@ -148,13 +145,12 @@ __device__ void DifferentiateKeysOnHopper(const Arguments& arguments, const Ring
       PinLefts(gradient_lefts);
       Pin(dk[0]);
       Pin(dv[0]);
-      turns.Pass();
 
       const auto start_sums = [&] {
         StartWeightedRows(dv, weights, dout);
         StartWeightedRows(dk, gradient_lefts, queries);
       };
-      Multiply(start_sums, dk, dv);
+      MultiplyInTurn(turns, start_sums, dk, dv);
       ring.Release();
     }
     block.Store(arguments.backward.dk, dk, arguments.scale);

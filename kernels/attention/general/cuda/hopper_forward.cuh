@@ -1,52 +1,60 @@
 // out = softmax(scale * q k^T) v, with wgmma.
 //
-// A block takes 128 of the queries that share one head of k, and keeps them in registers. The
-// stages of its ring hold 128 keys and then their values, in turn. The two warpgroups take turns at
-// the exponentials, so that each has the tensor cores meanwhile. Those bound it at D = 128, and the
-// exponentials equally at D = 64. There a block has three warpgroups, so that two can be at the
-// exponentials at once, and its 192 queries stay in shared memory for want of registers.
+// A block takes some of the queries that share one head of k, 64 for each warpgroup.
+//
+// At D = 128 the tensor cores bound it. Two warpgroups keep their queries in registers, and take
+// turns at the exponentials, so that each has the tensor cores meanwhile. A step has 128 keys,
+// which fill one stage of the ring, and their values the next.
+//
+// At D = 64 the exponentials take as long, and one warp cannot issue them fast enough. So four
+// warpgroups take turns at the tensor cores. For want of registers their queries stay in shared
+// memory and a step has 64 keys, which share a stage with their values.
 
 namespace kernelwire::attention::general {
 
 template <Tiling kTiling>
 __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps) {
   constexpr int kStepKeys = kTiling.step_rows;
-  static_assert(kStepKeys == 2 * kBoxSide);
+  constexpr int kStepSlabs = kStepKeys / kBoxSide;
   constexpr int kGroups = kTiling.warps / kGroupWarps;
-  constexpr bool kHoldsQueries = kGroups == 2;
-  using Memory = Slabs<kTiling, kHoldsQueries ? 0 : kGroups>;
+  constexpr bool kIsWide = kStepSlabs == 2;
+  using Memory = Slabs<kTiling, kIsWide ? 0 : kGroups>;
   using Softmax = OnlineSoftmax<Precision, 1, kStepKeys, kTileWidth>;
   const QueryBlock<kTiling> block(arguments);
   if (!block.exists()) return;
   const Range keys = OwnSplit<kStepKeys>(block.SeenKeys());
-  if constexpr (!kHoldsQueries) {
+  if constexpr (!kIsWide) {
     CopySlabs<kGroups, Memory::kBlock.threads()>(
         Memory::Kept(0), [&](int i) { return block.QueryAt(arguments.q, i); });
   }
 
   const auto produce = [&](typename Memory::StageRing ring) {
+    // Each step's slabs of keys, and then those of its values.
+    const auto slab = [&](unsigned number) -> SlabSource {
+      const unsigned tensor = number / kStepSlabs % 2;
+      const int first =
+          keys.begin + number / (2 * kStepSlabs) * kStepKeys + number % kStepSlabs * kBoxSide;
+      return {maps.of[tensor], tensor == 0 ? arguments.k : arguments.v,
+              HeadRows::Of(block.keys(), block.key_head(), first)};
+    };
 #pragma unroll 1
-    for (int stage = 0; stage < 2 * CeilDiv(keys.size(), kStepKeys); ++stage) {
-      const auto slab = [&](int offset) -> SlabSource {
-        const int first = keys.begin + stage / 2 * kStepKeys + offset;
-        return {maps.of[stage % 2], stage % 2 == 0 ? arguments.k : arguments.v,
-                HeadRows::Of(block.keys(), block.key_head(), first)};
-      };
-      Fill(ring, maps, slab(0), slab(kBoxSide));
+    for (int stage = 0; stage < kStepSlabs * CeilDiv(keys.size(), kStepKeys); ++stage) {
+      Fill(ring, maps, slab(2 * stage), slab(2 * stage + 1));
     }
   };
 
-  const auto consume = [&](typename Memory::StageRing ring, TurnsOf<kGroups> turns) {
+  const auto consume = [&](typename Memory::StageRing ring, Turns turns) {
     RowLefts held;
-    if constexpr (kHoldsQueries) LoadQueries(held, block, arguments.q);
+    if constexpr (kIsWide) LoadQueries(held, block, arguments.q);
     const SharedAddress kept = Memory::Kept(Warp() / kGroupWarps);
     const auto& queries = [&]() -> const auto& {
-      if constexpr (kHoldsQueries) {
+      if constexpr (kIsWide) {
         return held;
       } else {
         return kept;
       }
-    }();
+    }
+    ();
     const auto scorer = block.MakeScorer();
     Softmax softmax;
     RowSums output = {};
@@ -55,10 +63,13 @@ __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps)
       typename Softmax::Weights weights;
       ring.WaitUntilFilled();
       Multiply([&] { StartRowProducts(scores, queries, ring.stage()); }, scores);
-      ring.Release();
+      constexpr int kValuesStart = kIsWide ? 0 : kSlabBytes;
 #pragma unroll 1
       for (int first = keys.begin;; first += kStepKeys) {
-        turns.Take();
+        if constexpr (kIsWide) {
+          ring.Release();
+          turns.Take();
+        }
         typename Softmax::Scores slopes;
         scorer.Apply(arguments, first, 0, scores, slopes);
         if (!softmax.MayKeepBases(kStepKeys) ||
@@ -66,9 +77,11 @@ __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps)
           softmax.WeighAtNewBases(scores, kStepKeys, weights, output);
         }
         Pin(output[0]);
-        turns.Pass();
-        ring.Advance();
-        ring.WaitUntilFilled();
+        if constexpr (kIsWide) {
+          turns.Pass();
+          ring.Advance();
+          ring.WaitUntilFilled();
+        }
         if (first + kStepKeys >= keys.end) break;
 
         // The next step's first product goes with this one's second, so that there is one wait.
@@ -77,13 +90,12 @@ __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps)
         ring.WaitUntilFilled();
         const auto start = [&] {
           StartRowProducts(scores, queries, ring.stage());
-          StartWeightedRows(output, weights, values.stage());
+          StartWeightedRows(output, weights, values.stage() + kValuesStart);
         };
-        Multiply(start, scores, output);
+        kIsWide ? Multiply(start, scores, output) : MultiplyInTurn(turns, start, scores, output);
         values.Release();
-        ring.Release();
       }
-      Multiply([&] { StartWeightedRows(output, weights, ring.stage()); }, output);
+      Multiply([&] { StartWeightedRows(output, weights, ring.stage() + kValuesStart); }, output);
     }
     StoreAttended(arguments, block, softmax, output);
   };

@@ -1,7 +1,7 @@
 // How rows move and multiply on Hopper, for 16-bit heads of up to 128 elements.
 //
 // Rows lie in shared memory in slabs of 64, and a slab is one or two boxes side by side. One warp
-// fills a ring with the rows that pass, and two or three warpgroups each keep 64 rows of the other
+// fills a ring with the rows that pass, and two or four warpgroups each keep 64 rows of the other
 // side.
 
 namespace kernelwire::attention::general {
@@ -25,18 +25,6 @@ __device__ inline void FinishCopies() {
   WaitForCopies<0>();
   PublishWrites();
 }
-
-// Three warpgroups keep the exponentials and the tensor cores busy without an order.
-template <int kGroups>
-struct TurnsOf {
-  __device__ explicit TurnsOf(int /*group*/) {}
-  __device__ void Take() const {}
-  __device__ void Pass() const {}
-};
-template <>
-struct TurnsOf<2> : Turns {
-  __device__ explicit TurnsOf(int group) : Turns(1 + group, 2 - group) {}
-};
 
 // A block's shared memory: `kKeptSlabs`, and then a ring whose stages have two slabs, and the terms
 // of 64 queries if `kHasTerms`.
@@ -66,7 +54,8 @@ struct Slabs {
       if (warp == kTiling.warps) produce(ring);
     } else {
       TakeRegisters<kBlock.consumer_registers()>();
-      consume(ring, TurnsOf<kTiling.warps / kGroupWarps>(warp / kGroupWarps));
+      const int group = warp / kGroupWarps;
+      consume(ring, Turns(1 + group, 1 + (group + 1) % (kTiling.warps / kGroupWarps)));
     }
   }
 };
@@ -207,6 +196,19 @@ __device__ void Multiply(Start start, Sums&... sums) {
   BeginProducts();
   start();
   CommitProducts();
+  WaitForProducts();
+  (Pin(sums[0]), ...);
+}
+
+// The same, where the warpgroups start their products in turn. Left alone they share the tensor
+// cores evenly, finish together, and then leave them idle together.
+template <typename Start, typename... Sums>
+__device__ void MultiplyInTurn(const Turns& turns, Start start, Sums&... sums) {
+  turns.Take();
+  BeginProducts();
+  start();
+  CommitProducts();
+  turns.Pass();
   WaitForProducts();
   (Pin(sums[0]), ...);
 }
