@@ -50,9 +50,15 @@ std::string Addressing::Locate(int tensor) {
     groups[index.varies].push_back(
         absl::Substitute("i$0 * Index($1)", number, Number(index.coefficient)));
   }
-  const std::string offset = absl::StrJoin(groups, " + ", [](std::string* text, const auto& group) {
-    absl::StrAppend(text, "(", absl::StrJoin(group.second, " + "), ")");
+  // Elsewhere a thread's elements lie a constant apart, which the compiler should see.
+  const bool divides = std::ranges::any_of(access.indices, [](const Index& index) {
+    return index.rule == Rule::kQuotient && index.needed && index.varies != 0;
   });
+  const std::string offset =
+      absl::StrJoin(groups, " + ", [&](std::string* text, const auto& group) {
+        absl::StrAppend(text, divides ? "Sealed<Index>(" : "(", absl::StrJoin(group.second, " + "),
+                        ")");
+      });
   const auto wanted = Closure(access, [&](int number) { return access.indices[number].needed; });
   return absl::Substitute("KW_DEVICE Place Locate$0$1  return {Offset($2), inside};\n}\n\n", tensor,
                           Indices(access, wanted, Mode::kLocate), offset);

@@ -531,9 +531,19 @@ class Printer {
     if (!distributions_.uses_wgmma) FetchAhead();
   }
 
+  // Whether elements that pass through registers have a whole iteration to arrive there.
+  bool PutsLate() const { return stages_ > 2; }
+
   // Once in each iteration of a pipelined loop.
   void FetchAhead() {
     if (unfetched_loop_ == kNone) return;
+    if (PutsLate()) {
+      Open("if (i$0 > 0 && i$0 + $1 < $2)", unfetched_loop_, stages_ - 2,
+           Number(code_[unfetched_loop_].source));
+      for (const int load : Pipelined(unfetched_loop_))
+        Line("v$0.Put(spare == 0 ? $1 : spare - 1);", load, stages_ - 1);
+      Close();
+    }
     Line("if (fetches) fetch$0(i$0 + $1, spare);", std::exchange(unfetched_loop_, kNone),
          stages_ - 1);
     Line("CommitCopies();");
@@ -547,7 +557,9 @@ class Printer {
       Fill(NameOf(carry), Of(carry), Use(code_[end].arguments[i], Of(carry)) + "[r]");
     }
     const std::vector<int> loads = Pipelined(loop);
-    for (const int load : loads) Line("if (fetches) v$0.Put(spare);", load);
+    for (const int load : loads) {
+      if (!PutsLate()) Line("if (fetches) v$0.Put(spare);", load);
+    }
     if (!loads.empty()) Line("spare = slot, slot = slot == $0 ? 0 : slot + 1;", stages_ - 1);
     Close();
   }

@@ -36,9 +36,18 @@ struct Layout {
 };
 
 // For a dividend and a divisor below 2^31, where `reciprocal` is 2^62 / divisor + 1.
+// Its leading 32 bits are enough, and a loop works them out only once.
 KW_DEVICE unsigned Quotient(unsigned dividend, Unsigned reciprocal) {
-  const Unsigned low = __umulhi(dividend, static_cast<unsigned>(reciprocal));
-  return (Unsigned{dividend} * static_cast<unsigned>(reciprocal >> 32) + low) >> 30;
+  const int zeros = __clzll((reciprocal - 1) | 1U << 31);
+  const unsigned leading = static_cast<unsigned>((reciprocal - 1) << zeros >> 32) + 1;
+  return Unsigned{dividend} * leading >> (30 + zeros);
+}
+
+// Keeps the compiler from taking a sum apart, to join its terms with those of the next.
+template <typename T>
+KW_DEVICE T Sealed(T sum) {
+  if constexpr (sizeof(T) == 4) asm("" : "+r"(sum));
+  return sum;
 }
 
 template <auto kFunction, typename... T>
@@ -83,17 +92,6 @@ KW_DEVICE int FirstOf(int vector) {
 
 template <typename Stored>
 inline constexpr bool kIsHalf = kSame<Stored, Float16> || kSame<Stored, Bfloat16>;
-
-template <typename Stored>
-KW_DEVICE unsigned NarrowPair(float low, float high) {
-  unsigned pair;
-  if constexpr (kSame<Stored, Float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
 
 // Calls `move(vector, place)` for each of a thread's vectors.
 template <int kCount, int kWidth, int kStep, typename Locate, typename Move>
@@ -145,7 +143,7 @@ KW_DEVICE void Store(const T (&tile)[kCount], void* tensor, bool interior, Locat
         vector.parts[i] = Narrow<Stored>(tile[first + i * kStep]);
       } else if (i % 2 == 1) {
         vector.pairs[i / 2] =
-            NarrowPair<Stored>(tile[first + (i - 1) * kStep], tile[first + i * kStep]);
+            ToPair<Stored>(tile[first + (i - 1) * kStep], tile[first + i * kStep]);
       }
     }
     wholes[v] = vector.whole;
@@ -376,7 +374,7 @@ KW_DEVICE auto Fragments(const float (&tile)[kCount]) {
     for (int i = 0; i < 4; ++i) {
       const int r = (2 * outer + OuterHalf<kSide>(i)) * kOuterStride +
                     (4 * k + 2 * InnerHalf<kSide>(i)) * kInnerStride;
-      f[i] = NarrowPair<Stored>(tile[r], tile[r + kInnerStride]);
+      f[i] = ToPair<Stored>(tile[r], tile[r + kInnerStride]);
     }
   };
 }
