@@ -1,5 +1,6 @@
 #include "kernelwire/job.h"
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 
 namespace kernelwire::client {
@@ -7,11 +8,17 @@ namespace {
 
 // Leaves the step without an operation if the message is not one, which the server then refuses.
 void SetOperation(const google::protobuf::Message& operation, v1::Step& step) {
-  static const auto* const choices = v1::Step::descriptor()->FindOneofByName("operation");
-  for (int i = 0; i < choices->field_count(); ++i) {
-    if (choices->field(i)->message_type() == operation.GetDescriptor()) {
-      step.GetReflection()->MutableMessage(&step, choices->field(i))->CopyFrom(operation);
+  using google::protobuf::Descriptor, google::protobuf::FieldDescriptor;
+  static const auto* const fields = [] {
+    auto* by_type = new absl::flat_hash_map<const Descriptor*, const FieldDescriptor*>;
+    const auto* const choices = v1::Step::descriptor()->FindOneofByName("operation");
+    for (int i = 0; i < choices->field_count(); ++i) {
+      (*by_type)[choices->field(i)->message_type()] = choices->field(i);
     }
+    return by_type;
+  }();
+  if (const auto found = fields->find(operation.GetDescriptor()); found != fields->end()) {
+    step.GetReflection()->MutableMessage(&step, found->second)->CopyFrom(operation);
   }
 }
 

@@ -15,6 +15,7 @@ using Role = Slot::Role;
 constexpr int kMaxRepeats = 10'000;
 // What has been enqueued on a stream cannot be cancelled.
 constexpr double kMaxSleepSeconds = 60;
+constexpr size_t kMaxCachedStepBytes = kKiB;
 
 absl::Status CheckOptions(const v1::RunRequest& request, int max_items) {
   if (std::isnan(request.timeout_seconds()) || request.timeout_seconds() < 0) {
@@ -74,9 +75,8 @@ class JobChecker {
       KW_RETURN_IF_ERROR(AddInputs());
     }
     KW_RETURN_IF_ERROR(CheckDonations());
-    KW_ASSIGN_OR_RETURN(job_.schedule, request_.program().empty()
-                                           ? MakeSchedule(request_.steps(), /*keep_unused=*/true)
-                                           : ProgramSchedule(schedules));
+    KW_ASSIGN_OR_RETURN(job_.schedule, request_.program().empty() ? OwnSchedule(schedules)
+                                                                  : ProgramSchedule(schedules));
     const double sleep = job_.schedule->sleep_seconds * (job_.request.benchmark().repeats() + 1);
     if (sleep > kMaxSleepSeconds) {
       return InvalidArgument("the job sleeps for ", sleep, " seconds in all, but the limit is ",
@@ -147,22 +147,45 @@ class JobChecker {
   ScheduleOr ProgramSchedule(ScheduleCache& schedules) const {
     KW_ASSIGN_OR_RETURN(const std::shared_ptr<const Program> program,
                         handles_.FindProgram(*job_.tenant, request_.program()));
-    std::string key = request_.program();
+    return CachedSchedule(schedules, "program " + request_.program(), program->steps(),
+                          program->bytes(), /*keep_unused=*/false);
+  }
+
+  // A single short step is likely to come again. Tenants share no entries, whose speed would tell.
+  ScheduleOr OwnSchedule(ScheduleCache& schedules) const {
+    const Steps& steps = request_.steps();
+    if (steps.size() != 1 || steps[0].ByteSizeLong() > kMaxCachedStepBytes) {
+      return MakeSchedule(steps, /*keep_unused=*/true);
+    }
+    std::string key =
+        absl::StrCat(reinterpret_cast<uintptr_t>(job_.tenant), " ", steps[0].GetCachedSize(), ":");
+    steps[0].AppendToString(&key);
+    return CachedSchedule(schedules, std::move(key), steps, 0, /*keep_unused=*/true);
+  }
+
+  // `key` names the steps, whose options take `option_bytes`.
+  ScheduleOr CachedSchedule(ScheduleCache& schedules, std::string key, const Steps& steps,
+                            int64_t option_bytes, bool keep_unused) const {
+    const auto append = [&](absl::Span<const int64_t> numbers) {
+      key.append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(int64_t));
+    };
+    append({request_.inputs_size()});
     for (int i = 0; i < request_.inputs_size(); ++i) {
       const v1::Input& input = request_.inputs(i);
       const Value& value = inputs_[i];
-      absl::StrAppend(&key, "<", input.name().size(), ":", input.name(), Name(value.dtype),
-                      ToString(value.layout.shape), input.weak() ? "w" : "",
-                      overwritable_[i] ? "d" : "");
-      if (input.has_view())
-        absl::StrAppend(&key, ToString(value.layout.strides), value.offset_bytes);
+      append({std::ssize(input.name()), static_cast<int64_t>(value.dtype), input.weak(),
+              overwritable_[i], value.offset_bytes, value.layout.rank()});
+      append(value.layout.shape);
+      append(value.layout.strides);
+      key += input.name();
     }
     for (const v1::Output& output : request_.outputs()) {
-      absl::StrAppend(&key, ">", output.name().size(), ":", output.name());
+      append({std::ssize(output.name())});
+      key += output.name();
     }
     if (std::shared_ptr<const Schedule> schedule = schedules.Find(key)) return schedule;
-    ScheduleOr schedule = MakeSchedule(program->steps(), /*keep_unused=*/false);
-    if (schedule.ok()) schedules.Insert(std::move(key), *program, *schedule);
+    ScheduleOr schedule = MakeSchedule(steps, keep_unused);
+    if (schedule.ok()) schedules.Insert(std::move(key), option_bytes, *schedule);
     return schedule;
   }
 

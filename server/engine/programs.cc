@@ -70,10 +70,10 @@ std::shared_ptr<const Schedule> ScheduleCache::Find(const std::string& key) {
   return entry == nullptr ? nullptr : entry->schedule;
 }
 
-void ScheduleCache::Insert(std::string key, const Program& program,
+void ScheduleCache::Insert(std::string key, int64_t option_bytes,
                            std::shared_ptr<const Schedule> schedule) {
   const int64_t bytes =
-      std::ssize(key) + program.bytes() + (1 + std::ssize(schedule->steps)) * kStepBytes;
+      std::ssize(key) + option_bytes + (1 + std::ssize(schedule->steps)) * kStepBytes;
   // Destroyed after the lock.
   std::vector<Entry> evicted;
   const MutexLock lock(mutex_);

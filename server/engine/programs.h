@@ -38,12 +38,12 @@ class Program {
 absl::StatusOr<v1::DescribeProgramResponse> DescribeProgram(const v1::Program& program,
                                                             int max_items);
 
-// The schedules of the latest calls of programs. Thread-safe.
+// The schedules of the latest calls of programs and of single steps. Thread-safe.
 class ScheduleCache {
  public:
   // Null on a miss.
   std::shared_ptr<const Schedule> Find(const std::string& key);
-  void Insert(std::string key, const Program& program, std::shared_ptr<const Schedule> schedule);
+  void Insert(std::string key, int64_t option_bytes, std::shared_ptr<const Schedule> schedule);
 
  private:
   struct Entry {
