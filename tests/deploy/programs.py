@@ -1,6 +1,7 @@
 """Runs the programs that the deployment checks need, which `./run deploy-check` puts on PATH."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import time
@@ -21,6 +22,13 @@ def run(*command, **options):
     result = attempt(*command, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def commands(page, word):
+    """Return the one shell snippet of a page of the manual that has `word`."""
+    snippets = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (found,) = (each for each in snippets if word in each)
+    return found
 
 
 @contextlib.contextmanager

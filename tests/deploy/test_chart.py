@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 import kernelwire as kw
+from certificates import issue
 from cluster import start_cluster
-from programs import CHART, attempt, daemon, free_ports, http_get, run, wait_for
+from programs import CHART, attempt, commands, daemon, free_ports, http_get, run, wait_for
 
 IMAGE = "--set=image.repository=example.com/kernelwire"
 SECURE = "--set=tls.secretName=tls,tokens.secretName=tokens"
@@ -274,3 +275,15 @@ def test_the_server_runs_as_its_pod_describes(cluster, tmp_path):
             wait_for(lambda: probe("readiness") != 200)
             assert accepted.result() >= 3
         assert server.wait(pod["spec"]["terminationGracePeriodSeconds"]) == 0
+
+
+def test_the_manuals_commands_install_the_chart(cluster, tmp_path):
+    issue(tmp_path, "server")
+    (tmp_path / "deploy").symlink_to(CHART.parent)
+    script = commands("deploying.md", "helm install")
+    run("bash", "-e", "-c", script, cwd=tmp_path, env=cluster.environment)
+    (deployment,) = cluster.get("science", "deployment")
+    volumes = json.dumps(deployment["spec"]["template"]["spec"]["volumes"])
+    assert deployment["spec"]["replicas"] == 4
+    assert '"kernelwire-tls"' in volumes
+    assert '"kernelwire-tokens"' in volumes

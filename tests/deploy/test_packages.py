@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import kernelwire as kw
-from programs import ROOT, attempt, run
+from programs import ROOT, attempt, commands, run
 
 BUILD = Path(shutil.which("kernelwire-server")).parents[1]
 CLEAN = {"PATH": "/usr/bin:/bin"}
@@ -57,7 +57,7 @@ def libraries_outside(folder, program):
 def release(tmp_path_factory):
     """Finds a release file by a pattern."""
     dist = tmp_path_factory.mktemp("dist")
-    run(ROOT / "tools/package.sh", BUILD, ".", "server", "wheels", "chart", cwd=dist)
+    run(ROOT / "tools/package.sh", BUILD, ".", "server", "tests", "wheels", "chart", cwd=dist)
 
     def find(pattern):
         (path,) = dist.glob(pattern)
@@ -116,6 +116,20 @@ def test_the_archive_serves_from_any_folder(release, client_from_git, tmp_path):
         client_from_git.run_main_job(address)
 
 
+def test_the_tests_archive_runs_over_the_servers(release, tmp_path):
+    for archive in release("kernelwire-server-*.tar.gz"), release("kernelwire-tests-*.tar.gz"):
+        run("tar", "-xf", archive, "--strip-components=1", cwd=tmp_path)
+    host = {"env": {"PATH": f"{Path(sys.executable).parent}:{CLEAN['PATH']}"}, "cwd": "/"}
+    command = tmp_path / "run"
+    client = run(command, "python", "-c", "import kernelwire as kw; print(kw.__file__)", **host)
+    assert Path(client).is_relative_to(tmp_path)
+    assert run(command, "demo", f"--cache_dir={tmp_path}", **host).count("right: error") == 4
+    assert "bare echo" in run(command, "bench", "service.round_trip.cpp", "--device=cpu", **host)
+    # Every module of the tests is imported, and one of them runs.
+    chosen = "-k", "test_tensors and cpu"
+    assert " passed" in run(command, "python", "-m", "pytest", *chosen, **host)
+
+
 def test_helm_takes_the_charts_archive(release):
     values = "--set=image.repository=example.com/kernelwire,insecure=true,monitoring.alerts=true"
     objects = run("helm", "template", release("kernelwire-chart-*.tgz"), values)
@@ -124,7 +138,8 @@ def test_helm_takes_the_charts_archive(release):
 
 
 def test_a_cmake_project_finds_the_installed_client(tmp_path):
-    run("cmake", "--install", BUILD, "--prefix", tmp_path / "first")
+    install = commands("installing.md", "cmake --install").splitlines()[-1]
+    run("bash", "-c", install.replace("/opt/kernelwire", str(tmp_path / "first")), cwd=ROOT)
     prefix = (tmp_path / "first").rename(tmp_path / "prefix")
     assert {each.name for each in prefix.iterdir()} == {"bin", "include", "lib", "share"}
     assert not list(prefix.glob("lib/*.so.*")), "these would hide the system's libraries"

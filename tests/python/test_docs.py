@@ -6,8 +6,13 @@ Shell snippets that install, build or deploy are for tests/deploy, as are the st
 import ast
 import asyncio
 import inspect
+import json
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +83,37 @@ def test_the_commands_page_runs(serve, tmp_path, monkeypatch):
         assert main(shlex.split(line)[1:]) == 0, line
     assert np.load("pooled.npy").tolist() == [[0.5, 0.5]]
     np.testing.assert_allclose(np.load("image.npy"), np.full((64, 64), 1j), atol=1e-3)
+
+
+def run_shell(page, folder):
+    """Run a page's commands, where a server keeps to the CPU and loopback, and stops when ready."""
+    flags = f"--device=cpu --listen=127.0.0.1:0 --metrics_listen= --cache_dir={folder}"
+    flags += " --ready_file=/dev/stdout --stop_with_stdin"
+    programs = {
+        "kernelwire-server": f': | {shutil.which("kernelwire-server")} "$@" {flags}',
+        "serve": 'kernelwire-server "$@"',
+        "run": '"$@"',
+    }
+    for name, script in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    command = "bash", "-e", "-c", "".join(snippets(page, "sh"))
+    return subprocess.check_output(command, cwd=folder, env=os.environ | {"PATH": path}, text=True)
+
+
+@pytest.mark.parametrize(("page", "servers"), [("docs/running.md", 2), ("docs/security.md", 1)])
+def test_a_pages_servers_start(page, servers, tmp_path):
+    issue(tmp_path, "server")
+    ready = [json.loads(line)["backend"] for line in run_shell(page, tmp_path).splitlines()]
+    assert ready == ["cpu"] * servers
+
+
+def test_the_triangle_updates_command_runs():
+    (command,) = snippets("docs/operations/triangle_update.md", "sh")
+    command = command.replace("./run python", shlex.quote(sys.executable))
+    printed = subprocess.check_output(command, shell=True, cwd=ROOT, text=True)
+    assert re.search(r"shape \((1, )?128, 128, ", printed)
 
 
 @pytest.mark.parametrize("page", pages("cpp"))
