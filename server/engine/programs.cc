@@ -5,8 +5,11 @@
 namespace kernelwire {
 namespace {
 
-// About what a step of a schedule takes with its problem, apart from large options.
+// About what a step of a schedule takes with its problem, apart from a large descriptor.
 constexpr int64_t kStepBytes = 4 * kKiB;
+// A few bytes of options may stand for such a descriptor, but all of it is in the plan's key,
+// packed up to this much tighter.
+constexpr int64_t kBytesPerKeyByte = 4;
 
 absl::Status Build(const v1::Program& program, int max_items, GraphBuilder& builder) {
   KW_RETURN_IF_ERROR(CheckCount(program.parameters_size(), "parameters", max_items));
@@ -72,8 +75,10 @@ std::shared_ptr<const Schedule> ScheduleCache::Find(const std::string& key) {
 
 void ScheduleCache::Insert(std::string key, int64_t option_bytes,
                            std::shared_ptr<const Schedule> schedule) {
-  const int64_t bytes =
-      std::ssize(key) + option_bytes + (1 + std::ssize(schedule->steps)) * kStepBytes;
+  int64_t bytes = std::ssize(key) + option_bytes + kStepBytes;
+  for (const Step& step : schedule->steps) {
+    bytes += kStepBytes + kBytesPerKeyByte * std::ssize(step.problem->PlanKey());
+  }
   // Destroyed after the lock.
   std::vector<Entry> evicted;
   const MutexLock lock(mutex_);

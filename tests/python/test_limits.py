@@ -150,3 +150,20 @@ def test_a_tensor_over_4_gib_comes_back_whole_with_default_settings(start):
         if piece.any():
             found |= {begin + at: piece[at] for at in np.flatnonzero(piece).tolist()}
     assert found == dict(zip(marked.tolist(), [1, 2, 3, 4, 5], strict=True))
+
+
+@pytest.mark.parametrize("as_program", [False, True])
+def test_short_steps_with_large_descriptors_keep_to_the_cache_of_schedules(serve, as_program):
+    server = serve()
+    with kw.connect(server.address) as gpu:
+
+        def harmonics(vectors):
+            return gpu.spherical_harmonics([12] * 64, vectors, normalize=False)
+
+        call = gpu.program(harmonics, dynamic=["vectors"]) if as_program else harmonics
+        call(np.zeros((2, 3), np.float32))
+        before = process_status(server, "VmRSS")
+        # Each size's schedule takes over 1.5 MiB.
+        for rows in range(4, 124):
+            call(np.zeros((rows, 3), np.float32))
+        assert process_status(server, "VmRSS") - before < 100 << 10
