@@ -1,4 +1,4 @@
-"""The asyncio interface. Nothing in it blocks the event loop.
+"""The asyncio interface. Its methods never block the event loop, but operators on tensors do.
 
 async with await kw.aio.connect("host:50051") as gpu:
     table = await gpu.put(embeddings)
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from kernelwire import _connection
 from kernelwire._call import Call
 from kernelwire._job import Order
+from kernelwire._leases import Lease
 from kernelwire._reports import ServerInfo, Timing
 from kernelwire._runner import Runner
 from kernelwire._values import Progress, RemoteTensor
@@ -30,6 +31,8 @@ class Connection(Runner[Coroutine[Any, Any, _connection.Result]]):
         """The same connection, with the blocking interface. The two share their tensors."""
         self._client = blocking._client
         self._last: ContextVar[Timing | None] = ContextVar("last_timing", default=None)
+        # The tensors of calls that have begun and are not yet sent, each with an event for that.
+        self._unsent: dict[asyncio.Event, set[Lease]] = {}
 
     @property
     def last_timing(self) -> Timing | None:
@@ -76,20 +79,40 @@ class Connection(Runner[Coroutine[Any, Any, _connection.Result]]):
         await self.close()
 
     async def _run(self, order: Order) -> _connection.Result:
-        client = self._client
-        call = client.begin(order)
-        if not client.place(call, wait=False):
-            placing = asyncio.get_running_loop().run_in_executor(None, client.place, call)
-            try:
-                await asyncio.shield(placing)
-            except BaseException:
-                # A cancelled task leaves at once, but the thread has the call until it is done.
-                placing.add_done_callback(lambda done: _abandon(call, done))
-                raise
+        call = self._client.begin(order)
+        if call.donated:
+            await self._follow_readers(call)
+        if not self._client.place(call, wait=False):
+            await self._place_in_a_thread(call)
         future = self.blocking.futures._start(call)
         value = await asyncio.wrap_future(future)
         self._last.set(future.timing)
         return value
+
+    async def _follow_readers(self, call: Call) -> None:
+        """Wait until the earlier calls that read what `call` donates have been sent."""
+        donated = {tensor._lease for tensor in call.donated}
+        try:
+            for sent in [sent for sent, read in self._unsent.items() if read & donated]:
+                await sent.wait()
+        except BaseException:
+            call.end()
+            raise
+
+    async def _place_in_a_thread(self, call: Call) -> None:
+        """The caller must send the call before it next waits."""
+        sent = asyncio.Event()
+        self._unsent[sent] = set(call.leases)
+        placing = asyncio.get_running_loop().run_in_executor(None, self._client.place, call)
+        try:
+            await asyncio.shield(placing)
+        except BaseException:
+            # A cancelled task leaves at once, but the thread has the call until it is done.
+            placing.add_done_callback(lambda done: _abandon(call, done))
+            raise
+        finally:
+            del self._unsent[sent]
+            sent.set()
 
 
 def _abandon(call: Call, placing: "asyncio.Future[bool]") -> None:

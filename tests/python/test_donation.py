@@ -1,5 +1,7 @@
 """Updating resident tensors in place."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -88,6 +90,21 @@ def test_a_blocking_donation_does_not_overtake_futures(gpu):
     readers = [gpu.futures.sum(table) for _ in range(50)]
     gpu.write_rows(kw.donate(table), [0], 9)
     assert {reader.result() for reader in readers} == {TABLE.sum()}
+
+
+def test_a_tasks_donation_does_not_overtake_one_that_is_still_uploading(gpu):
+    ones = np.ones((2000, 1000))
+
+    async def main():
+        tasks = kw.aio.Connection(gpu)
+        table = await tasks.put(np.zeros_like(ones))
+        return await asyncio.gather(
+            tasks.add(table, ones), tasks.write_rows(kw.donate(table), [0], ones[:1])
+        )
+
+    read, written = asyncio.run(main())
+    np.testing.assert_array_equal(read, ones)
+    assert np.asarray(written).sum() == 1000
 
 
 def test_a_job_that_never_starts_leaves_the_tensor_intact(start):
