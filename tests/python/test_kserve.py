@@ -293,3 +293,15 @@ def test_a_waiting_request_can_time_out_be_cancelled_or_go_first(start):
         busy.result()
         eventually(lambda: len(times) == 3)
         assert times["first"] < times["second"]
+
+
+def test_matmul_takes_a_plain_alpha_and_gives_an_epilogs_second_result(client):
+    factors = {"a": np.float32([[1, -2]]), "b": np.eye(2, dtype=np.float32)}
+    forward = infer(client, "matmul", factors, epilog="relu_aux", alpha=2.5)
+    assert forward.as_numpy("output").tolist() == [[2.5, 0]]
+    assert forward.as_numpy("second").tolist() == [[True, False]]
+    back = infer(
+        client, "matmul", factors | {"aux": np.array([[False, True]])}, epilog="drelu", alpha=3
+    )
+    assert back.as_numpy("output").tolist() == [[0, -6]]
+    assert back.as_numpy("second") is None

@@ -1,9 +1,9 @@
 #include "server/rpc/kserve/models.h"
 
+#include <algorithm>
 #include <map>
 
 #include "kernels/runtime/status.h"
-#include "kernelwire/v1/job.pb.h"
 
 namespace kernelwire::kserve {
 namespace {
@@ -11,8 +11,18 @@ namespace {
 Port Complex(const char* name) { return {.name = name, .rank = 1, .complex = true}; }
 Port Optional(const char* name) { return {.name = name, .optional = true}; }
 Port Maps() { return {.name = "smaps", .rank = 1, .complex = true, .optional = true}; }
+
+bool ReturnsStats(const v1::Step& step) {
+  return step.attention().return_stats() || step.triangle_attention().return_stats();
+}
 Port Statistic(const char* name, int rank = 4) {
-  return {.name = name, .rank = rank, .needs = "return_stats"};
+  return {.name = name, .rank = rank, .exists = ReturnsStats};
+}
+
+bool HasSecondResult(const v1::Step& step) {
+  constexpr v1::Epilog kWithOne[] = {v1::EPILOG_UNSPECIFIED, v1::EPILOG_RELU, v1::EPILOG_GELU,
+                                     v1::EPILOG_DRELU, v1::EPILOG_DGELU};
+  return std::ranges::count(kWithOne, step.matmul().epilog()) == 0;
 }
 
 // In the order that each operation's message gives.
@@ -42,7 +52,9 @@ const Signature* SignatureOf(const std::string& operation) {
          Optional("key_offsets"),
          Optional("page_table")},
         {{"output", "FP16", 4}, Statistic("lse", 3), Statistic("amax", 3)}}},
-      {"matmul", {{{"a"}, {"b"}, Optional("c"), Optional("bias")}, {{"output"}}}},
+      {"matmul",
+       {{{"a"}, {"b"}, Optional("c"), Optional("bias"), Optional("aux")},
+        {{"output"}, {.name = "second", .exists = HasSecondResult}}}},
       {"nufft1",
        {{{"points"}, Complex("strengths"), Maps(), Optional("weights")}, {Complex("output")}}},
       {"nufft2",

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernelwire/v1/job.pb.h"
 
 namespace kernelwire::kserve {
 
@@ -21,8 +22,8 @@ struct Port {
   bool complex = false;
   // An input that most calls leave out, and so the metadata does too.
   bool optional = false;
-  // For an output: the boolean option without which there is none.
-  const char* needs = nullptr;
+  // For an output that only some options give.
+  bool (*exists)(const v1::Step& step) = nullptr;
 };
 
 struct Signature {

@@ -11,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "kernels/runtime/status.h"
+#include "kernelwire/v1/glue.pb.h"
 
 namespace kernelwire::kserve {
 namespace {
@@ -77,6 +78,12 @@ absl::Status SetOption(const std::string& name, const InferParameter& value, Mes
                              kMaxJsonBytes);
   }
   std::string json = JsonOf(value);
+  if (field->message_type() == v1::Scalar::descriptor() && !absl::StrContains(json, '{')) {
+    const char* const kind = value.has_bool_param()                                ? "boolean"
+                             : value.has_int64_param() || value.has_uint64_param() ? "integer"
+                                                                                   : "real";
+    json = absl::StrCat("{\"", kind, "\":", json, "}");
+  }
   if (field->is_repeated() && !absl::StartsWith(absl::StripLeadingAsciiWhitespace(json), "[")) {
     json = absl::StrCat("[", json, "]");
   }

@@ -178,8 +178,7 @@ absl::Status AddInputs(const Model& model, Request& request, v1::Job& job) {
                          ", which is no input");
 }
 
-absl::Status AddOutputs(const Model& model, const Request& request,
-                        const google::protobuf::Message& options, v1::Job& job) {
+absl::Status AddOutputs(const Model& model, const Request& request, v1::Job& job) {
   v1::Step& step = *job.mutable_steps(0);
   for (const Request::RequestedOutput& output : request.outputs()) {
     KW_RETURN_IF_ERROR(
@@ -189,11 +188,7 @@ absl::Status AddOutputs(const Model& model, const Request& request,
   }
   if (model.signature != nullptr) {
     for (const Port& port : model.signature->outputs) {
-      if (port.needs == nullptr ||
-          options.GetReflection()->GetBool(options,
-                                           options.GetDescriptor()->FindFieldByName(port.needs))) {
-        step.add_outputs(port.name);
-      }
+      if (port.exists == nullptr || port.exists(step)) step.add_outputs(port.name);
     }
   } else if (request.outputs().empty()) {
     step.add_outputs("output");
@@ -207,7 +202,7 @@ absl::Status AddOutputs(const Model& model, const Request& request,
 void DescribePorts(const std::vector<Port>& ports,
                    google::protobuf::RepeatedPtrField<inference::Tensor>& tensors) {
   for (const Port& port : ports) {
-    if (port.optional || port.needs != nullptr) continue;
+    if (port.optional || port.exists != nullptr) continue;
     inference::Tensor& tensor = *tensors.Add();
     tensor.set_name(port.name);
     tensor.set_datatype(port.datatype);
@@ -238,7 +233,7 @@ absl::Status ToRunRequest(Request& request, v1::RunRequest& run) {
     if (!status.ok()) return WithContext(status, "parameter " + Quoted(name));
   }
   KW_RETURN_IF_ERROR(AddInputs(model, request, job));
-  return AddOutputs(model, request, options, job);
+  return AddOutputs(model, request, job);
 }
 
 void ToInferResponse(v1::RunResponse& answer, inference::ModelInferResponse& response) {
