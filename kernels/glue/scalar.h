@@ -106,8 +106,8 @@ KW_SCALAR auto Widen(Stored stored) {
   }
 }
 
-// A float that rounds to the same 16 bits as `value`: of its two neighbours, the odd one.
 KW_SCALAR float ToSingle(float value) { return value; }
+// A float that rounds to the same 16 bits as `number`: of its two neighbours, the odd one.
 template <typename T>
 KW_SCALAR float ToSingle(T number) {
   const auto value = static_cast<double>(number);

@@ -93,8 +93,10 @@ absl::Status CheckSize(Term x, const v1::ExpectSize& options) {
   const std::optional<int64_t> size = KnownInteger(x);
   if (!size.has_value()) return InvalidArgument("the input is not a size");
   if (*size == options.size()) return absl::OkStatus();
-  return InvalidArgument("the steps were made for sizes that give ", options.size(),
-                         " here, but these give ", *size);
+  return InvalidArgument(
+      "a choice was made by a size when the steps were traced, and these sizes choose otherwise: "
+      "they give ",
+      *size, " here, not ", options.size());
 }
 
 TermOr AddReduce(Term x, const v1::Reduce& options) {

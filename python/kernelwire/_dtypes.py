@@ -48,6 +48,9 @@ def as_array(value: Any) -> NDArray[Any]:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as cause:
         raise InvalidArgument(f"NumPy cannot view a {type(value).__name__}: {cause}") from cause
+    if array.dtype == object and not isinstance(value, np.ndarray | list | tuple | int):
+        given = "None" if value is None else f"a {type(value).__name__}"
+        raise InvalidArgument(f"a tensor or a number is needed, but this is {given}")
     return np.asarray(array, _FROM_WIRE[wire_dtype(array.dtype)], order="C")
 
 

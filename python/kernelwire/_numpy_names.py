@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from kernelwire.v1 import glue_pb2
 
 FUNCTIONS: dict[str, Any] = {
@@ -31,6 +33,11 @@ def _pad(
     ours: Any, array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
 ) -> Any:
     return ours.pad(array, pad_width, constant_values) if mode == "constant" else NotImplemented
+
+
+def _expand_dims(ours: Any, a: Any, axis: Any) -> Any:
+    sizes = np.expand_dims(np.empty((0,) * a.ndim), axis).shape
+    return ours._index(a, [None if size == 1 else slice(None) for size in sizes])
 
 
 def _dot(ours: Any, a: Any, b: Any) -> Any:
@@ -78,7 +85,7 @@ BY_NUMPY_NAME: dict[str, Callable[..., Any]] = {
     "cumsum": lambda ours, a, axis=None: ours.cumsum(a, axis),
     "dot": _dot,
     "einsum": _einsum,
-    "expand_dims": lambda ours, a, axis: ours.stack([a], axis),
+    "expand_dims": _expand_dims,
     "expit": _same("sigmoid"),
     "fabs": _same("abs"),
     "logical_and": _logical("bitwise_and"),

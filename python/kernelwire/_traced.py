@@ -1,5 +1,6 @@
 """What stands in Python for values that a job or a program has yet to compute."""
 
+import math
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -41,7 +42,8 @@ class Value(Arithmetic):
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InvalidArgument(
             "this value is not known while its program is traced. To choose by it use `where`, to "
-            "repeat by it `loop`, and to index an array by it `take`; an option cannot depend on it"
+            "repeat by it `loop`, and to index an array by it `take`. NumPy's `arange`, `zeros` "
+            "and the like cannot take it, but the connection's can; an option cannot depend on it"
         )
 
     __array__ = __bool__ = __float__ = __int__ = __complex__ = _refuse
@@ -127,6 +129,11 @@ class Size(Arithmetic):
 
     def __neg__(self) -> Any:
         return 0 - self
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, int) and 0 < exponent < 64:
+            return math.prod([self] * exponent)
+        return super().__pow__(exponent)
 
     def __bool__(self) -> bool:
         return bool(self != 0)

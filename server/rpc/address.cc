@@ -58,8 +58,10 @@ bool IsLocal(const std::string& address) {
 }
 
 absl::Status CannotListen(const std::string& address) {
-  return absl::UnavailableError(absl::StrCat("cannot listen on ", Quoted(address),
-                                             ": it is in use, or not an address of this machine"));
+  return absl::UnavailableError(
+      absl::StrCat("cannot listen on ", Quoted(address), ": it is in use, or ",
+                   IsUnixAddress(address) ? "its folder is missing or not writable"
+                                          : "not an address of this machine"));
 }
 
 }  // namespace kernelwire

@@ -130,6 +130,12 @@ def test_spherical_harmonics_have_first_and_second_derivatives(gpu):
     assert not at_zero.any()
 
 
+def test_spherical_harmonics_take_e3nns_irreps_as_text(gpu):
+    vectors = np.random.default_rng(0).standard_normal((5, 3))
+    expected = gpu.spherical_harmonics([1, 1, 2], vectors, True)
+    np.testing.assert_array_equal(gpu.spherical_harmonics("2x1o + 2e", vectors, True), expected)
+
+
 def test_bad_harmonics_are_refused(gpu):
     for ls, shape, message in [
         (13, 3, "l is 13"),

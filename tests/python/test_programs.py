@@ -187,7 +187,7 @@ def test_python_never_silently_keeps_a_dynamic_size(gpu):
     for function in lambda x: x / len(x + 1), lambda x: x if x.shape[0] > 3 else -x:
         program = gpu.program(function, dynamic="x")
         np.testing.assert_array_equal(program(X), function(X))
-        with pytest.raises(kw.InvalidArgument, match=r"made for sizes .*\n.*test_programs.py"):
+        with pytest.raises(kw.InvalidArgument, match=r"choose otherwise.*\n.*test_programs.py"):
             program(X[:2])
 
 
@@ -295,6 +295,28 @@ def test_gradient_steps_that_add_nothing_count_towards_the_limit(gpu):
     ]
     code, details = refusal(Stub(gpu).Run, request(f"job {{{' '.join(steps)}}}"))
     assert (code, "elementary operations" in details) == ("RESOURCE_EXHAUSTED", True)
+
+
+def test_a_power_of_a_size_is_a_size(gpu):
+    function = gpu.program(lambda x: gpu.zeros(x.shape[0] ** 2), dynamic=["x"])
+    assert [function(np.ones(count)).shape for count in (3, 4)] == [(9,), (16,)]
+
+
+def test_subscripts_and_new_axes_are_spelled_as_in_numpy(gpu):
+    def function(x):
+        return np.expand_dims(x[np.array(1)], (0, -1))
+
+    np.testing.assert_array_equal(gpu.program(function)(X), function(X), strict=True)
+    np.testing.assert_array_equal(function(gpu.put(X)), function(X))
+
+
+def test_a_forgotten_return_and_a_future_as_an_argument_are_named(gpu):
+    with pytest.raises(kw.InvalidArgument, match="but this is None"):
+        gpu.loop(lambda carry: None, X, 3)
+    with pytest.raises(kw.InvalidArgument, match="but this is None"):
+        gpu.loop(lambda carry: carry, X, 3, until=lambda carry: None)
+    with pytest.raises(kw.InvalidArgument, match="but this is a Future"):
+        gpu.add(gpu.futures.add(X, X), X)
 
 
 def test_threads_futures_and_asyncio_share_programs(gpu):

@@ -57,7 +57,8 @@ def test_a_memory_mapped_file_is_read_in_place(gpu, tmp_path):
     [
         ([[1, 2], [3]], "NumPy cannot view a list"),
         (["a"], "dtype <U1 is not one of"),
-        ({"a": 1}, "dtype object is not one of"),
+        ({"a": 1}, "but this is a dict"),
+        ([None], "dtype object is not one of"),
         (np.ma.masked_less(TABLE, 2), "would lose its mask"),
         (torch.ones(2, requires_grad=True), "NumPy cannot view a Tensor: .*detach"),
         (np.zeros((1,) * 17), "the rank is 17, but the limit is 16"),

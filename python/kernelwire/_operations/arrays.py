@@ -178,6 +178,8 @@ class ArrayOperations(Caller[R]):
         step = job_pb2.Step(index={})
         for position, item in enumerate(items):
             entry, path = step.index.items.add(), f"index.items.{position}"
+            if isinstance(item, np.ndarray):
+                item = item[()]
             if item is None:
                 entry.new_axis = True
             elif item is Ellipsis:

@@ -15,6 +15,7 @@ from kernelwire._operations.symmetric_contraction import SymmetricContraction
 from kernelwire._operations.tensor_product_descriptors import (
     SegmentedPolynomial,
     TensorProduct,
+    degrees_of,
 )
 from kernelwire.v1 import job_pb2, tensor_product_pb2
 
@@ -128,7 +129,7 @@ class TensorProductOperations(Caller[R]):
 
     def spherical_harmonics(
         self,
-        ls: int | Sequence[int],
+        ls: int | Sequence[int] | str,
         vectors: Argument,
         normalize: bool,
         normalization: Literal["integral", "component", "norm"] = "integral",
@@ -137,7 +138,7 @@ class TensorProductOperations(Caller[R]):
         """Compute e3nn's real spherical harmonics.
 
         Args:
-            ls: A degree, or several in any order, up to 12.
+            ls: A degree, or several in any order, up to 12; or irreps such as `"1o+2e"`.
             vectors: `[..., 3]`, of any float dtype.
             normalize: Whether to scale the vectors to length 1 first.
             normalization: The squares of a degree sum to `(2l + 1) / (4 pi)`, `2l + 1` or 1.
@@ -148,6 +149,8 @@ class TensorProductOperations(Caller[R]):
         """
         step = job_pb2.Step()
         message = step.spherical_harmonics
+        if isinstance(ls, str):
+            ls = degrees_of(ls)
         with reading("ls"):
             message.ls.extend(np.atleast_1d(getattr(ls, "ls", ls)).tolist())
         message.normalize = bool(normalize)

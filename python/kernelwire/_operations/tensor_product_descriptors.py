@@ -331,6 +331,12 @@ def _term(block: Any) -> str:
     return f"{multiplicity}x{irrep}"
 
 
+def degrees_of(irreps: str) -> list[int]:
+    """Return the degree of each copy of each irrep."""
+    blocks = _parse_irreps("ls", irreps, None)
+    return [block.l for block in blocks for _ in range(block.multiplicity)]
+
+
 def _parse_irreps(
     keyword: str, irreps: Any, variances: Sequence[float] | None
 ) -> list[tensor_product_pb2.IrrepBlock]:
