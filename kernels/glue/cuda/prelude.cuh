@@ -75,8 +75,8 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
 // 16-bit floats stay in pairs, which take half the registers and conversions. Left to itself, the
 // compiler splits them right after each load, and so waits for one load before it starts the next.
 template <typename T, int kCount>
-requires(kCount > 1 &&
-         (kSame<T, Float16> || kSame<T, Bfloat16>)) struct alignas(2 * kCount) Pack<T, kCount> {
+  requires(kCount > 1 && (kSame<T, Float16> || kSame<T, Bfloat16>))
+struct alignas(2 * kCount) Pack<T, kCount> {
   __device__ float Get(int i) const {
     return Widen(static_cast<T>(pairs[i / 2] >> i % 2 * 16 & 0xffff));
   }

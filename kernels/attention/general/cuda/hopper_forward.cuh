@@ -53,8 +53,7 @@ __device__ void AttendOnHopper(const Arguments& arguments, const RingMaps& maps)
       } else {
         return kept;
       }
-    }
-    ();
+    }();
     const auto scorer = block.MakeScorer();
     Softmax softmax;
     RowSums output = {};
