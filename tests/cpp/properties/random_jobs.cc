@@ -160,6 +160,11 @@ constexpr Example kExamples[] = {
     {"FLOAT32 3", R"(loop { carry: "x" next: "y" max_iterations: 3 steps {
         inputs: ["x", "in0"] outputs: "y" elementwise { function: FUNCTION_ADD } } })",
      2},
+    // Its input must be a size, which takes another step, so the two stand in a loop.
+    {"FLOAT32 3", R"(loop { carry: "x" next: "x" max_iterations: 1
+        steps { inputs: "x" outputs: "size" axis_size {} }
+        steps { inputs: "size" expect_size { size: 3 } } })",
+     2},
 };
 
 // Larger tensors become broadcast views of one element.
