@@ -1,3 +1,6 @@
+# Every library that protoc writes. Building it makes all the headers that a linter will look for.
+add_custom_target(generated_code)
+
 # kernelwire_library(<name> SOURCES <file>... DEPENDS <target>...)
 #
 # A static library whose headers are included by their path from the project's root.
@@ -7,6 +10,9 @@ function(kernelwire_library name)
   target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_include_directories(${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}>)
   target_link_libraries(${name} PUBLIC ${arg_DEPENDS})
+  if(arg_SOURCES MATCHES "\\.pb\\.cc")
+    add_dependencies(generated_code ${name})
+  endif()
 endfunction()
 
 # kernelwire_cuda_library(<name> SOURCES <file>... DEPENDS <target>...)
