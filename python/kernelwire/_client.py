@@ -80,6 +80,7 @@ class Client:
         if connections < 1:
             raise InvalidArgument(f"connections is {connections}, but must be at least 1")
         self._connections = connections
+        self._owner = os.getpid()
         self.retries = retries
         self.servers = open_servers(entries, connections, timeout)
         self.closed = threading.Event()
@@ -88,7 +89,16 @@ class Client:
         )
         """The answer to a thread's last blocking call, and its round trip."""
         self._closers = [self.closed.set, self.servers.close, on_close]
-        self.close = weakref.finalize(self, _close, os.getpid(), self._closers)
+        self.close = weakref.finalize(self, _close, self._owner, self._closers)
+
+    def refuse_if_inherited(self) -> None:
+        """Raise in a forked child, which has none of our threads but shares our staging memory."""
+        if os.getpid() != self._owner:
+            raise InvalidArgument(
+                f"this connection belongs to process {self._owner}, and does not survive a fork; "
+                'start workers with the "spawn" method, and connect in each',
+                not_run=True,
+            )
 
     def dependant(self, endpoint: Endpoint, timeout: float | None) -> "Client":
         """Return a client of one replica, with the same settings, which `close` closes too."""
@@ -105,6 +115,7 @@ class Client:
         The replica is the one that has `handle`, and failing that the home. `attempt` calls
         `replica.rpcs`, and passes any new handle to `replica.hold`.
         """
+        self.refuse_if_inherited()
         backoff = None
         while True:
             replica = self.servers.holder(handle)
@@ -122,6 +133,8 @@ class Client:
 
     def flush(self) -> None:
         """Release what has been dropped, and return once the servers have."""
+        if os.getpid() != self._owner:
+            return  # In a forked child, the tensors are its parent's.
         for replica in self.servers.answering():
             replica.leases.flush()
 
@@ -207,6 +220,7 @@ class Client:
 
     def begin(self, order: Order) -> Call:
         """Write the request. This never waits: large arguments are uploaded by `place`."""
+        self.refuse_if_inherited()
         options = order.options
         call = Call(order, Deadline(options.get("timeout")))
         run = call.request.run

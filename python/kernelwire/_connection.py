@@ -70,6 +70,7 @@ class Connection(Runner[Result]):
         latest. A replica gives the same connection each time.
         """
         client = self._client
+        client.refuse_if_inherited()
         if client.closed.is_set():
             raise Cancelled("the connection is closed")
         with self._finding_replicas:

@@ -49,6 +49,7 @@ class Futures(Runner[Future]):
 
     def _wait(self, timeout: float | None, reading: set[Lease] | None = None) -> None:
         """Return once every future made so far is done, or those that read some tensors."""
+        self._client.refuse_if_inherited()
         futures = [
             future
             for future, (call, _) in self._pending.copy().items()

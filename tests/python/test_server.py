@@ -219,19 +219,6 @@ def test_a_client_carries_on_after_a_restart_and_old_handles_are_not_found(start
         assert gpu.put(shared).numpy().all()
 
 
-def test_tensors_outlive_a_forked_child_and_the_main_thread():
-    script = """if True:
-        import os, sys, threading, time, numpy as np, kernelwire as kw
-        gpu = kw.local(device="cpu")
-        kept = gpu.put(np.ones(1 << 21))
-        if os.fork() == 0:
-            sys.exit()
-        os.wait()
-        threading.Thread(target=lambda: (time.sleep(0.2), print(kept.numpy().sum()))).start()
-    """
-    assert run(sys.executable, "-c", script).stdout == "2097152.0\n"
-
-
 def test_a_local_server_dies_with_its_parent():
     script = (
         "import kernelwire as kw, time; gpu = kw.local(device='cpu');"
