@@ -78,7 +78,7 @@ set_up() {
   local packages
   mapfile -t packages <"$root/tools/build-packages.txt"
   [[ -z ${1:-} ]] || packages+=(python3-venv)
-  [[ ${1:-} != test ]] || packages+=(openssl)
+  [[ ${1:-} != test ]] || packages+=(openssl python3-dev) # torch.compile needs Python's headers.
   [[ ${1:-} != fuzz ]] || packages+=(clang-19 libclang-rt-19-dev llvm-19)
   [[ ${1:-} != lint ]] || packages+=(clang-format-19 clang-tidy-19 git)
   [[ ${1:-} != deploy ]] || packages+=(buildah debootstrap git libb64-0d openssl)

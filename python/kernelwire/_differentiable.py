@@ -26,6 +26,7 @@ from kernelwire._arithmetic import Arithmetic
 from kernelwire._connection import Connection
 from kernelwire._default import default
 from kernelwire._errors import InvalidArgument, NotFound
+from kernelwire._lines import NOWHERE
 from kernelwire._operations.base import CallOptions
 from kernelwire._options import options_of, with_plain_options
 from kernelwire._program import Program
@@ -344,10 +345,13 @@ class Source:
 
         def body(*tensors: Any) -> Any:
             arguments, keywords = join(template, tensors)
-            callee = self._callee
-            function = getattr(_trace(), callee) if isinstance(callee, str) else callee
             with self._tracing():
-                return function(*arguments, **keywords)
+                if not isinstance(self._callee, str):
+                    return self._callee(*arguments, **keywords)
+                trace = _trace()
+                result = getattr(trace, self._callee)(*arguments, **keywords)
+                trace._lines = [NOWHERE] * len(trace._lines)
+                return result
 
         return Function(body, [each.axes for each in places], gpu, options)
 

@@ -37,16 +37,20 @@ class Line:
         return f"{place}\n    {source}" if source else place
 
 
+NOWHERE = Line("", 0, "")
+"""For a step that calls from many lines share."""
+
+
 def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def explain(error: Error, lines: Sequence[Line]) -> Error:
     """Add the user's line to an error that starts with a step's name."""
-    message, position, line = str(error), 0, None
+    message, position, line = str(error), 0, NOWHERE
     while (named := _STEP.match(message, position)) and int(named[1]) < len(lines):
         line = lines[int(named[1])]
         lines, position = line.inner, named.end()
-    if line is not None:
+    if line is not NOWHERE:
         error.args = (f"{message}\n{line}",)
     return error

@@ -25,9 +25,9 @@ def variables(case):
     return [torch.tensor(each, requires_grad=True) for each in case.variables]
 
 
-def compiled(function):
+def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager")
+    return torch.compile(function, fullgraph=True, backend=backend)
 
 
 @pytest.mark.filterwarnings("ignore:Input #. requires gradient and is not a double")
@@ -54,6 +54,28 @@ def test_every_operation_compiles_into_one_graph_with_its_backward():
     results = [f(inputs) for f in (compiled(loss), loss)]
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(each, flat) for each in results))
+
+
+def test_the_default_compiler_finds_results_laid_out_as_promised():
+    """Inductor asserts their strides and alignment, which the other back ends leave alone."""
+
+    def model(x):
+        fetched, inline = wrapped(2 * x)
+        return (fetched.cos() * inline[:, None]).sum()
+
+    x = torch.rand(401, 403, requires_grad=True)
+    with kw.local(device="cpu") as gpu:
+        wrapped = kwt.wrap(lambda x: (x.tanh().T, x.sum(axis=0)), gpu)
+        results = [f(x) for f in (compiled(model, "inductor"), model)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in results))
+
+
+def test_an_operations_error_does_not_name_the_line_of_an_earlier_call(gpu):
+    table = torch.ones(2, 3)
+    kwt.gather_reduce(table, torch.tensor([[1]]), gpu=gpu)
+    with pytest.raises(kw.InvalidArgument, match=r"is 7, but table has 2 rows$"):
+        kwt.gather_reduce(table, torch.tensor([[7]]), gpu=gpu)
 
 
 def test_a_compiled_function_notices_another_descriptor_number_or_size(gpu):
@@ -268,7 +290,7 @@ def test_what_cannot_be_wrapped_is_refused_with_the_cause(gpu):
     with pytest.raises(kw.InvalidArgument, match="keep=True"):
         kwt.gather_reduce(table, [[0]], gpu=gpu, keep=True)
     with pytest.raises(kw.InvalidArgument, match=r"indices\[0, 0\] is 9.*\n.*test_torch.py"):
-        kwt.gather_reduce(table, [[9]], gpu=gpu)
+        kwt.wrap(lambda x: gpu.gather_reduce(x, [[9]]), gpu)(table)
     with pytest.raises(kw.InvalidArgument, match="blocking"):
         kwt.wrap(gpu.futures.program(lambda x: x))
 
