@@ -44,8 +44,9 @@ absl::Status Trace::Override(std::string job_request_id, absl::string_view job_t
   }
   if (!job_request_id.empty()) request_id = std::move(job_request_id);
   if (request_id.size() <= kMaxRequestIdBytes) return absl::OkStatus();
-  return InvalidArgument("request_id has ", std::exchange(request_id, {}).size(),
-                         " bytes, but the limit is ", kMaxRequestIdBytes);
+  const size_t bytes = request_id.size();
+  request_id.clear();
+  return InvalidArgument("request_id has ", bytes, " bytes, but the limit is ", kMaxRequestIdBytes);
 }
 
 std::string AsMetadata(absl::string_view text) {
