@@ -58,7 +58,8 @@ ABSL_FLAG(int64_t, host_memory_mib, 256, "The pinned host pool's budget.");
 ABSL_FLAG(int64_t, shared_memory_mib, 0,
           "The budget for memory shared with clients on this host. 0 turns that off.");
 ABSL_FLAG(bool, pool_memory, true,
-          "Off, every buffer is an exact allocation, so that a memory checker sees overruns.");
+          "Off, for a memory checker, every buffer is an exact allocation, so that it sees "
+          "overruns, and CUDA's plans are made one at a time.");
 ABSL_FLAG(bool, poison_memory, false, "Fill outputs and workspaces with NaN before each job.");
 
 ABSL_FLAG(int64_t, max_queued_jobs, 4096, "The most jobs that may wait.");

@@ -37,6 +37,7 @@ class CudaDevice final : public Device {
              absl::Span<const CudaPlanner> planners, std::unique_ptr<Allocator> allocator,
              int64_t budget_bytes)
       : planners_(planners),
+        under_checker_(!options.pool_memory),
         jit_(absl::StrCat("sm_", properties.major, properties.minor,
                           UsesHopper(properties, options) ? "a" : ""),
              options.cache_directory, options.cache_bytes),
@@ -63,6 +64,10 @@ class CudaDevice final : public Device {
   PlanOr MakePlan(const Problem& problem) override {
     // Binds the context to this thread, for libraries that expect to find one.
     KW_RETURN_IF_CUDA_ERROR(cudaSetDevice(0));
+    if (!under_checker_) return MakePlanWith(planners_, problem, context_);
+    // Under compute-sanitizer 13.0, the driver deadlocks if cuFFT makes a plan while another thread
+    // loads a kernel.
+    const MutexLock lock(planning_);
     return MakePlanWith(planners_, problem, context_);
   }
 
@@ -76,6 +81,8 @@ class CudaDevice final : public Device {
 
  private:
   const absl::Span<const CudaPlanner> planners_;
+  const bool under_checker_;
+  Mutex planning_;
   Jit jit_;
   const CudaContext context_;
   const DeviceInfo info_;
