@@ -64,6 +64,19 @@ def test_the_top_of_a_long_row_is_found(gpu, length, k):
     assert_top_k_right(gpu, np.arange(length, dtype=np.int32), k)
 
 
+@pytest.mark.parametrize(
+    ("length", "ks"), [(97, (1, 16, 17)), (256, (8, 16)), (4100, (9, 128, 129))]
+)
+def test_a_few_of_many_distinct_or_equal_values_are_found(gpu, length, ks):
+    x = np.random.default_rng(3).standard_normal((4, length))
+    x[1] = x[1].round(1)
+    x[2, 5:] = -np.inf
+    x[3] = np.nan
+    for k in ks:
+        assert_top_k_right(gpu, x, k)
+        assert_top_k_right(gpu, x.astype(np.float32), k, largest=False)
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_any_axis_of_any_view_works(gpu, axis):
     whole = with_ties((4, 5, 13), np.int16)

@@ -6,6 +6,7 @@
 // a segment of a long last axis, and otherwise a thread walks one. Memory bounds both.
 #include <algorithm>
 #include <cub/block/block_exchange.cuh>
+#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/routing/cuda.h"
@@ -41,35 +42,60 @@ struct Pass {
   bool reverse;
 };
 
+// A block's segment of a last axis. Its threads take the elements in turn.
+template <typename T>
+struct Segment {
+  __device__ explicit Segment(const Pass<T>& pass) : stride(pass.reverse ? -1 : 1) {
+    const auto segments = static_cast<unsigned>(pass.segments());
+    const int64_t first = int64_t{blockIdx.x % segments} * kThreads * kItems;
+    is_first = first == 0;
+    count = static_cast<int>(std::min<int64_t>(pass.length - first, kThreads * kItems));
+    offset = pass.Offset(blockIdx.x / segments, first, 0);
+  }
+
+  __device__ void Load(const T* x, T (&values)[kItems]) const {
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      const int step = threadIdx.x + i * kThreads;
+      values[i] = step < count ? (x + offset)[step * stride] : 0;
+    }
+  }
+
+  int stride;
+  bool is_first;
+  int count;
+  int64_t offset;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) TotalByBlocks(const Pass<T> pass) {
+  using Reduce = cub::BlockReduce<T, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  T values[kItems];
+  Segment(pass).Load(pass.x, values);
+  const T total = Reduce(storage).Sum(values);
+  if (threadIdx.x == 0) pass.totals[blockIdx.x] = total;
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads) ScanByBlocks(const Pass<T> pass) {
   using Exchange = cub::BlockExchange<T, kThreads, kItems>;
   using Scan = cub::BlockScan<T, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Exchange::TempStorage exchange;
   __shared__ typename Scan::TempStorage scan;
-  const int64_t line = blockIdx.x / pass.segments();
-  const int64_t segment = blockIdx.x % pass.segments();
-  const int64_t first = segment * kThreads * kItems + threadIdx.x;
+  const Segment segment(pass);
+  const T before = segment.is_first ? 0 : pass.totals[blockIdx.x - 1];
   T values[kItems];
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    const int64_t step = first + i * kThreads;
-    values[i] = step < pass.length ? pass.x[pass.Offset(line, step, 0)] : 0;
-  }
+  segment.Load(pass.x, values);
   Exchange(exchange).StripedToBlocked(values, values);
-  T total = 0;
-  Scan(scan).InclusiveSum(values, values, total);
-  if (pass.out == nullptr) {
-    if (threadIdx.x == 0) pass.totals[blockIdx.x] = total;
-    return;
-  }
-  const T before = segment == 0 ? 0 : pass.totals[blockIdx.x - 1];
+  Scan(scan).InclusiveSum(values, values);
   __syncthreads();
   Exchange(exchange).BlockedToStriped(values, values);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    const int64_t step = first + i * kThreads;
-    if (step < pass.length) pass.out[pass.Offset(line, step, 0)] = before + values[i];
+    const int step = threadIdx.x + i * kThreads;
+    if (step < segment.count)
+      (pass.out + segment.offset)[step * segment.stride] = before + values[i];
   }
 }
 
@@ -103,6 +129,7 @@ __global__ void __launch_bounds__(kThreads) ScanByThreads(const Pass<T> pass) {
 template <typename T>
 struct CumsumPlan final : PlanOf<CumsumProblem> {
   static PlanOr Create() {
+    KW_RETURN_IF_ERROR(Preload(TotalByBlocks<T>));
     KW_RETURN_IF_ERROR(Preload(ScanByBlocks<T>));
     KW_RETURN_IF_ERROR(Preload(ScanByThreads<T>));
     return std::make_unique<CumsumPlan>();
@@ -140,7 +167,8 @@ struct CumsumPlan final : PlanOf<CumsumProblem> {
               [&](const Pass<T>& pass) {
                 const int64_t segments = pass.outer * pass.segments() * pass.inner;
                 if (pass.ByBlocks()) {
-                  ScanByBlocks<<<segments, kThreads, 0, stream>>>(pass);
+                  const auto kernel = pass.out == nullptr ? TotalByBlocks<T> : ScanByBlocks<T>;
+                  kernel<<<segments, kThreads, 0, stream>>>(pass);
                 } else {
                   ScanByThreads<<<CeilDiv(segments, kThreads), kThreads, 0, stream>>>(pass);
                 }

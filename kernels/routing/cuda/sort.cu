@@ -1,14 +1,16 @@
 // The first `kept` of each row in a stable sort, in one of three ways.
 //
 //   A short row, such as a token's experts: each element's thread counts those that come before it.
-//   A row of one tile: a block sorts it with CUB's merge sort. Where few of a longer row are kept,
-//     each of its tiles passes on that many, until they fit one tile.
+//   A row of one tile: a block sorts it with CUB's merge sort, unless a bound on the kept keys
+//     leaves so few that they can be counted. Where few of a longer row are kept, each of its tiles
+//     passes on that many, until they fit one tile.
 //   Otherwise: CUB's radix sort of all rows together, by row and key.
 //
 // The first two are bound by shared memory, and the last by its passes over the pairs.
 #include <algorithm>
 #include <bit>
 #include <cub/block/block_merge_sort.cuh>
+#include <cub/block/block_scan.cuh>
 
 #include "kernels/routing/cuda.h"
 #include "kernels/routing/sort_keys.h"
@@ -21,7 +23,8 @@ namespace {
 using routing::SortKeys;
 
 constexpr int kThreads = 256;
-constexpr int kNarrowThreads = 32;
+constexpr int kWarpThreads = 32;
+constexpr int kNarrowThreads = kWarpThreads;
 // Elements of a tile for each thread.
 constexpr int kItems = 8;
 constexpr int kTile = kThreads * kItems;
@@ -32,6 +35,14 @@ constexpr int kMostPassedOn = kTile / 4;
 
 __device__ int64_t ThreadNumber() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
+// Where a stable sort of `count` keys puts the one at `own`.
+__device__ int CountBefore(const uint64_t* keys, int count, int own) {
+  const uint64_t key = keys[own];
+  int place = 0;
+  for (int i = 0; i < count; ++i) place += keys[i] < key || (keys[i] == key && i < own);
+  return place;
+}
+
 // A block has as many whole rows as it has threads for.
 __global__ void __launch_bounds__(kThreads)
     CountEarlier(const __grid_constant__ SortKeys keys, int64_t rows, int length) {
@@ -39,14 +50,9 @@ __global__ void __launch_bounds__(kThreads)
   const int own = threadIdx.x % length;
   const int64_t row = int64_t{blockIdx.x} * (kThreads / length) + threadIdx.x / length;
   const bool exists = threadIdx.x / length < kThreads / length && row < rows;
-  const uint64_t key = exists ? keys.Key(row, own) : 0;
-  all[threadIdx.x] = key;
+  all[threadIdx.x] = exists ? keys.Key(row, own) : 0;
   __syncthreads();
-  if (!exists) return;
-  const uint64_t* const others = all + threadIdx.x - own;
-  int place = 0;
-  for (int i = 0; i < length; ++i) place += others[i] < key || (others[i] == key && i < own);
-  keys.Output(row, place, own);
+  if (exists) keys.Output(row, CountBefore(all + threadIdx.x - own, length, own), own);
 }
 
 // Indices in each row, of which those with equal keys are in order.
@@ -65,6 +71,57 @@ struct Less {
   __device__ bool operator()(uint64_t first, uint64_t second) const { return first < second; }
 };
 
+// A key that at least `kept` of the block's do not exceed, from each thread's least. Every warp
+// finds one for its share of them.
+template <int kTileThreads>
+__device__ uint64_t BoundOnKept(uint64_t least, int kept) {
+  constexpr int kWarps = kTileThreads / kWarpThreads;
+  __shared__ uint64_t all[kTileThreads];
+  __shared__ uint64_t bounds[kWarps];
+  all[threadIdx.x] = least;
+  __syncwarp();
+  const int lane = threadIdx.x % kWarpThreads;
+  if (CountBefore(all + threadIdx.x - lane, kWarpThreads, lane) == (kept - 1) / kWarps) {
+    bounds[threadIdx.x / kWarpThreads] = least;
+  }
+  __syncthreads();
+  uint64_t bound = 0;
+  for (const uint64_t each : bounds) bound = std::max(bound, each);
+  return bound;
+}
+
+// Calls `emit(place in order, place in the tile)` for the first `kept` of a tile's `count` keys.
+// False, and nothing is emitted, if the bound leaves more keys than there are threads.
+template <int kTileThreads, typename Emit>
+__device__ bool SelectFew(const uint64_t (&own)[kItems], int count, int kept, const Emit& emit) {
+  using Scan = cub::BlockScan<int, kTileThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage storage;
+  __shared__ uint64_t left_keys[kTileThreads];
+  __shared__ int left_places[kTileThreads];
+  uint64_t least = own[0];
+  for (const uint64_t key : own) least = std::min(least, key);
+  const uint64_t bound = BoundOnKept<kTileThreads>(least, kept);
+  const int first = threadIdx.x * kItems;
+  const auto stays = [&](int i) { return own[i] <= bound && first + i < count; };
+  int slot = 0;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) slot += stays(i);
+  int left = 0;
+  Scan(storage).ExclusiveSum(slot, slot, left);
+  if (left > kTileThreads) return false;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (!stays(i)) continue;
+    left_keys[slot] = own[i];
+    left_places[slot++] = first + i;
+  }
+  __syncthreads();
+  if (threadIdx.x >= left) return true;
+  const int place = CountBefore(left_keys, left, threadIdx.x);
+  if (place < kept) emit(place, left_places[threadIdx.x]);
+  return true;
+}
+
 // Writes the result, unless `next` has indices.
 template <int kTileThreads>
 __global__ void __launch_bounds__(kTileThreads)
@@ -78,6 +135,13 @@ __global__ void __launch_bounds__(kTileThreads)
     const int64_t position = tile * kTile + place;
     return given.indices == nullptr ? position : given.indices[row * given.length + position];
   };
+  const auto emit = [&](int place, int place_in_tile) {
+    if (next.indices == nullptr) {
+      keys.Output(row, place, index_at(place_in_tile));
+    } else {
+      next.indices[row * next.length + tile * kept + place] = index_at(place_in_tile);
+    }
+  };
   uint64_t own[kItems];
   int places[kItems];
 #pragma unroll
@@ -85,6 +149,7 @@ __global__ void __launch_bounds__(kTileThreads)
     places[i] = threadIdx.x * kItems + i;
     own[i] = places[i] < count ? keys.Key(row, index_at(places[i])) : ~uint64_t{0};
   }
+  if (kept <= kTileThreads / 2 && SelectFew<kTileThreads>(own, count, kept, emit)) return;
   Sorter(storage).StableSort(own, places, Less());
 
   // Through shared memory, so that neighbours write neighbours.
@@ -95,11 +160,7 @@ __global__ void __launch_bounds__(kTileThreads)
   __syncthreads();
 #pragma unroll 1
   for (int place = threadIdx.x; place < std::min(count, kept); place += kTileThreads) {
-    if (next.indices == nullptr) {
-      keys.Output(row, place, index_at(sorted[place]));
-    } else {
-      next.indices[row * next.length + tile * kept + place] = index_at(sorted[place]);
-    }
+    emit(place, sorted[place]);
   }
 }
 
