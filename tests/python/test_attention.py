@@ -110,6 +110,13 @@ def test_random_shapes_and_options_are_accurate(gpu, dtype, seed):
     assert_accurate(gpu, random_arguments(dtype, seed))
 
 
+@every_dtype
+@pytest.mark.parametrize("keys", [2, 3, 4, 8])
+def test_a_few_keys_are_accurate(gpu, dtype, keys):
+    for seed, head_size in enumerate([16, 64, 128, 64]):
+        assert_accurate(gpu, random_inputs(dtype, 2, 4, 2, 50, keys, head_size, seed=seed))
+
+
 @pytest.mark.parametrize("causal", [None, "top_left"])
 def test_both_definitions_are_pytorchs(causal):
     arguments = random_inputs(np.float32, 1, 1, 1, queries=600) | {"causal": causal}

@@ -34,7 +34,7 @@ void Store(DType dtype, void* data, int64_t position, float value) {
 }
 
 // In float64, so that a product does not depend on the shape of its block: the backward pass must
-// find the scores that the stats were made from.
+// find the scores that the stats were made from. The sums for dk and dv need its digits too.
 Matrix RowProducts(const Matrix& left, const Matrix& right) {
   return (left.cast<double>() * right.cast<double>().transpose()).cast<float>();
 }
@@ -97,8 +97,8 @@ class Worker {
                      SetRows(rows);
                      LoadQueries(dout_, arguments_.backward.dout);
                      DifferentiateProducts(false);
-                     sums_.noalias() += gradients_.transpose() * q_;
-                     value_sums_.noalias() += scores_.transpose() * dout_;
+                     sums_ += RowProducts(gradients_.transpose(), q_.transpose());
+                     value_sums_ += RowProducts(scores_.transpose(), dout_.transpose());
                    });
     }
     for (int j = 0; j < keys.size(); ++j) {
