@@ -28,7 +28,8 @@ configure_file(cuda/triangle_backward/headers.h.in cuda/triangle_backward/header
 
 kernelwire_cuda_library(attention_cuda
   SOURCES triangle_cuda.cu cuda/triangle_hopper.cu cuda/triangle_portable.cu
-          cuda/triangle_backward/generator.cc cuda/triangle_backward/plan.cu
+          cuda/triangle_backward/generator.cc cuda/triangle_backward/hopper.cu
+          cuda/triangle_backward/plan.cu
   DEPENDS runtime_cuda)
 
 add_subdirectory(general)

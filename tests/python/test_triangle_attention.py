@@ -88,11 +88,13 @@ def test_hopper_takes_small_16_bit_heads(gpu, backend):
         pytest.skip("the CPU back end has one method")
     is_hopper = backend == "cuda" and gpu.info().compute_capability == "9.0"
     for head_size, dtype in [(32, np.float16), (40, np.float16), (32, np.float32)]:
-        gpu.triangle_attention(*random_inputs(Shape(head_size=head_size), dtype))
+        inputs = random_inputs(Shape(head_size=head_size), dtype)
         takes_wgmma = is_hopper and (head_size, dtype) == (32, np.float16)
-        assert gpu.last_timing.steps[0].choices["products"] == (
-            "wgmma" if takes_wgmma else "mma.sync"
-        )
+        products = "wgmma" if takes_wgmma else "mma.sync"
+        saved = gpu.triangle_attention(*inputs, return_stats=True)
+        assert gpu.last_timing.steps[0].choices["products"] == products
+        gpu.triangle_attention_backward(inputs.q, *saved, *inputs)
+        assert gpu.last_timing.steps[0].choices["products"] == products
 
 
 @every_dtype

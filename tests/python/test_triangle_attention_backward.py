@@ -95,6 +95,26 @@ def test_dbias_sums_any_count_of_rows(gpu, dtype, rows):
     assert_accurate(gpu, random_inputs(Shape(batch=2, rows=rows, heads=1), dtype))
 
 
+@pytest.mark.parametrize("bias_dtype", [np.float16, np.float32])
+def test_more_tasks_than_multiprocessors_are_accurate(gpu, bias_dtype):
+    assert_accurate(gpu, random_inputs(Shape(2, 51, 3, 130, 140, 16), np.float16, bias_dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, kw.bfloat16])
+@pytest.mark.parametrize("float32_bias", [False, True])
+def test_a_few_unusual_queries_may_lie_among_ordinary_ones(gpu, dtype, float32_bias):
+    shape = Shape(queries=256, keys=150)
+    inputs = random_inputs(shape, dtype, np.float32 if float32_bias else dtype)
+    inputs.mask[..., 5], inputs.mask[..., 77] = True, False
+    inputs.bias[..., 70, :] = np.where(np.arange(shape.keys) == 5, 0, -np.inf)
+    inputs.bias[..., 200:203, :] += np.array([[50], [62], [100]], inputs.bias.dtype)
+    dirty = Inputs(*(array.copy() for array in inputs))
+    dirty.k[..., 77, :] = dirty.bias[..., 77] = np.nan
+    dq, dk, dv, dbias = assert_accurate(gpu, inputs, arguments=dirty)
+    assert not any(each.any() for each in (dq[..., 70, :], dbias[..., 70, :], dbias[..., 77]))
+    assert not any(each[..., 77, :].any() for each in (dk, dv))
+
+
 def test_dbias_keeps_float32s_digits_over_3000_rows(gpu):
     assert_accurate(gpu, random_inputs(Shape(1, 3000, 1, 9, 11, 8), np.float32))
 

@@ -198,6 +198,8 @@ __device__ void Pin(float (&sums)[kSums][4]) {
   for (int i = 0; i < 4 * kSums; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
+__device__ inline void Pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+
 // Describes a SharedTile with rows of 64 or 128 bytes to wgmma. The tile is aligned to 8 rows.
 template <int kRowBytes>
 class TileDescriptor {
@@ -272,10 +274,11 @@ __device__ void StartProduct(float (*sums)[4], const uint32_t (&left)[4], uint64
 // The same, where `left` too is in a tile.
 template <typename Half, int kColumns, bool kAdds, Summed kRight, Summed kLeft = Summed::kAlongRows>
 __device__ void StartProduct(float (*sums)[4], uint64_t left, uint64_t right) {
-  static_assert(kColumns == 64 || kColumns == 128);
+  static_assert(kColumns == 32 || kColumns == 64 || kColumns == 128);
 #define KW_INPUTS                                                       \
   "l"(left), "l"(right), "n"(int{kAdds}), "n"(static_cast<int>(kLeft)), \
       "n"(static_cast<int>(kRight))
+  KW_WGMMA(32, "%16, %17, %18, 1, 1, %19, %20", KW_INPUTS)
   KW_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", KW_INPUTS)
   KW_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", KW_INPUTS)
 #undef KW_INPUTS

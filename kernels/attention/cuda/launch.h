@@ -23,6 +23,11 @@ inline int ItemBlocks(int64_t items) {
   return static_cast<int>(std::min(CeilDiv(items, kItemThreads), kMaxItemBlocks));
 }
 
+inline absl::Status CheckTileCount(int64_t tiles) {
+  if (tiles <= INT_MAX) return absl::OkStatus();
+  return ResourceExhausted("q and k make ", tiles, " tiles, but a GPU takes at most ", INT_MAX);
+}
+
 // Valid while its library lives.
 struct LoadedKernel {
   static absl::StatusOr<LoadedKernel> Load(const KernelLibrary& library, const char* name,
@@ -37,9 +42,7 @@ struct LoadedKernel {
   template <typename... Arguments>
   absl::Status Launch(int64_t tiles, int parts, cudaStream_t stream, Arguments... arguments) const {
     if (tiles == 0) return absl::OkStatus();
-    if (tiles > INT_MAX) {
-      return ResourceExhausted("q and k make ", tiles, " tiles, but a GPU takes at most ", INT_MAX);
-    }
+    KW_RETURN_IF_ERROR(CheckTileCount(tiles));
     void* parameters[] = {&arguments...};
     return CudaStatus(
         cudaLaunchKernel(function, dim3(tiles, parts), threads, parameters, shared_bytes, stream),

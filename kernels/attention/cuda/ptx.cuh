@@ -28,9 +28,14 @@ __device__ inline uint32_t Uniform(uint32_t value) { return __shfl_sync(kWholeWa
 // Starts to copy a chunk. Unless `present`, it writes zeros and does not touch `source`.
 __device__ inline void CopyChunkAsync(SharedAddress target, const void* source,
                                       bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(present ? kChunkBytes : 0)
-               : "memory");
+  asm volatile(
+      "{\n"
+      ".reg .pred absent;\n"
+      "setp.eq.u32 absent, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, absent;\n"
+      "}" ::"r"(target),
+      "l"(source), "r"(uint32_t{present})
+      : "memory");
 }
 
 // Closes a group of this thread's copies.
@@ -46,6 +51,17 @@ __device__ inline uint32_t LoadWord(SharedAddress address) {
   uint32_t word = 0;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   return word;
+}
+
+__device__ inline void StoreWord(SharedAddress address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+__device__ inline void LoadTwoWords(uint32_t* words, SharedAddress address) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(address)
+               : "memory");
 }
 
 __device__ inline void LoadChunk(uint32_t* words, SharedAddress address) {

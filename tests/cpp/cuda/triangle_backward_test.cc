@@ -28,7 +28,7 @@ void ExpectCompiles(const TriangleProblem& problem, const std::string& architect
 }
 
 TEST(TriangleBackwardGeneratorTest, CompilesForHopper) {
-  ExpectCompiles(ProblemOf(DType::kBfloat16, DType::kBfloat16, 32), "sm_90a", 227 * kKiB);
+  ExpectCompiles(ProblemOf(DType::kBfloat16, DType::kBfloat16, 64), "sm_90a", 227 * kKiB);
 }
 
 TEST(TriangleBackwardGeneratorTest, CompilesForAmpere) {

@@ -39,14 +39,17 @@ struct Form {
 //
 //   p  = exp2((s - amax) * log2(e) + log2_peak)
 //   ds = p * (dp * gate + minus_delta)
+//
+// For 16-bit dtypes a small amax is moved into log2_peak. With that and a gate of 1 a query is
+// plain: its first two words say all.
 struct alignas(16) QueryStats {
-  float amax;
-  // Of the largest weight.
+  // Of the weight of a score of amax.
   float log2_peak;
-  // Where one key has all the weight, dp - delta is only rounding, and both of these are 0.
-  // Elsewhere the gate is 1.
-  float gate;
   float minus_delta;
+  float amax;
+  // Where one key has all the weight, dp - delta is only rounding, and both this and minus_delta
+  // are 0. Elsewhere it is 1.
+  float gate;
 };
 
 // Of the kernels for dq, and for dk and dv.
@@ -125,6 +128,8 @@ struct SweepArguments {
   // As triangle_arrange.cuh has it, with the owned lines for its queries.
   const void* arranged_bias;
   int bias_steps;
+  // Blocks of owned lines in as many rows as share the bias.
+  unsigned tasks;
   // dq alone, or dk and dv. A null one is not stored.
   void* gradients[2];
 };

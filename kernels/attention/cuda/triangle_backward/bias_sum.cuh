@@ -13,7 +13,7 @@
 
 namespace kernelwire::attention::triangle_backward {
 
-// One thread's part in a block. Blocks that are neighbours read the same rows at the same time.
+// One thread's part in a block.
 template <typename Precision, typename Bias, Form kForm>
 class BiasSum {
   static constexpr BiasTiling kTiling{kForm};
@@ -48,22 +48,13 @@ class BiasSum {
   __device__ BiasSum(const BiasArguments& arguments, SharedAddress shared)
       : arguments_(arguments), common_(arguments.common), shared_(shared) {
     const TriangleSizes& sizes = common_.sizes;
-    const unsigned key_blocks = CeilDiv(sizes.keys, kTiling.keys);
-    const unsigned query_blocks = CeilDiv(sizes.queries, kOwnedLines);
-    const unsigned heads = sizes.heads;
-    const unsigned batches = sizes.batch;
-    first_key_ = blockIdx.x % key_blocks * kTiling.keys;
-    first_query_ = blockIdx.x / key_blocks % query_blocks * kOwnedLines;
-    matrix_ = blockIdx.x / key_blocks / query_blocks;
-    place_ = {matrix_ / heads % batches, matrix_ / heads / batches * arguments.split_rows,
-              matrix_ % heads};
-    rows_ = std::min(arguments.split_rows, sizes.rows - place_.row);
-    rows_to_fetch_ = rows_;
-    q_ = QueryCopier(place_.Lines<Element>(common_, common_.q, first_query_, sizes.queries));
-    dout_ = QueryCopier(place_.Lines<Element>(common_, common_.dout, first_query_, sizes.queries));
-    k_ = KeyCopier(place_.Lines<Element>(common_, common_.k, first_key_, sizes.keys));
-    v_ = KeyCopier(place_.Lines<Element>(common_, common_.v, first_key_, sizes.keys));
-    next_stats_ = place_.Stats(common_) + first_query_;
+    q_ = QueryCopier(
+        block_.place.Lines<Element>(common_, common_.q, block_.first_query, sizes.queries));
+    dout_ = QueryCopier(
+        block_.place.Lines<Element>(common_, common_.dout, block_.first_query, sizes.queries));
+    k_ = KeyCopier(block_.place.Lines<Element>(common_, common_.k, block_.first_key, sizes.keys));
+    v_ = KeyCopier(block_.place.Lines<Element>(common_, common_.v, block_.first_key, sizes.keys));
+    next_stats_ = block_.place.Stats(common_) + block_.first_query;
   }
 
   __device__ void Run() {
@@ -72,10 +63,11 @@ class BiasSum {
       Fetch(shared_ + stage * kTiling.stage_bytes, stage % kTiling.slices);
     }
     LoadBias();
-    const uint32_t* words = place_.Kept(common_) + (first_key_ + WarpKey()) / kStepLines;
+    const uint32_t* words =
+        block_.place.Kept(common_) + (block_.first_key + WarpKey()) / kStepLines;
     SharedAddress stage = shared_;
     SharedAddress free_stage = shared_ + kTiling.shared_bytes() - kTiling.stage_bytes;
-    for (int row = rows_; row > 0; --row, words += common_.kept_words) {
+    for (int row = block_.rows; row > 0; --row, words += common_.kept_words) {
       // The barrier and the first products hide these loads.
       uint32_t kept[kKeptWords];
 #pragma unroll
@@ -116,17 +108,13 @@ class BiasSum {
   __device__ int WarpKey() const { return warp_ / kQueryWarps * kWarpKeys; }
 
   __device__ void LoadBias() {
-    const TriangleStrides& strides = arguments_.bias_strides;
-    const Bias* bias = static_cast<const Bias*>(arguments_.bias) +
-                       strides.MatrixOffset(place_.batch, 0, place_.head);
     ForEach<kPairs, kTiles * kPairElements>([&](int pair, int element) {
       const int tile = element / kPairElements;
       const int i = element % kPairElements;
-      const int query = first_query_ + WarpQuery() + tile * kTileRows + Quad() + RowOf(i);
-      const int key = first_key_ + WarpKey() + pair * kTileDepth + 2 * QuadMember() + ColumnOf(i);
-      const bool inside = query < common_.sizes.queries && key < common_.sizes.keys;
-      bias_[pair][tile][i / 4][i % 4] =
-          inside ? static_cast<float>(bias[query * strides.outer + key * strides.inner]) : 0;
+      const int query = block_.first_query + WarpQuery() + tile * kTileRows + Quad() + RowOf(i);
+      const int key =
+          block_.first_key + WarpKey() + pair * kTileDepth + 2 * QuadMember() + ColumnOf(i);
+      bias_[pair][tile][i / 4][i % 4] = block_.template LoadBias<Bias>(arguments_, query, key);
     });
   }
 
@@ -139,7 +127,7 @@ class BiasSum {
       k_.Copy(stage + 2 * kQueryBytes, slice * kSliceColumns);
       v_.Copy(stage + 2 * kQueryBytes + kKeyBytes, slice * kSliceColumns);
       if (slice == kLastSlice) {
-        CopyStats<kOwnedLines>(stage + kStatsStart, next_stats_, sizes.queries - first_query_,
+        CopyStats<kOwnedLines>(stage + kStatsStart, next_stats_, sizes.queries - block_.first_query,
                                threadIdx.x);
       }
     }
@@ -195,14 +183,10 @@ class BiasSum {
   }
 
   __device__ void Store() const {
-    const TriangleSizes& sizes = common_.sizes;
-    const int columns = RoundUp(sizes.keys, 2);
-    const GlobalMatrix<float> target = {
-        arguments_.partial_sums + int64_t{matrix_} * sizes.queries * columns, columns,
-        sizes.queries, columns};
+    const GlobalMatrix<float> target = block_.PartialSums(arguments_);
     ForEach<2 * kPairs, kTiles>([&](int i, int tile) {
-      StoreSum(target, first_query_ + WarpQuery() + tile * kTileRows,
-               first_key_ + WarpKey() + i * kTileColumns, sums_[i / 2][tile][i % 2]);
+      StoreSum(target, block_.first_query + WarpQuery() + tile * kTileRows,
+               block_.first_key + WarpKey() + i * kTileColumns, sums_[i / 2][tile][i % 2]);
     });
   }
 
@@ -210,14 +194,8 @@ class BiasSum {
   const Arguments& common_;
   const SharedAddress shared_;
   const int warp_ = Warp();
-  // Counts the splits, batches and heads.
-  unsigned matrix_;
-  int first_query_;
-  int first_key_;
-  // The first of the block's rows, and how many there are.
-  Place place_;
-  int rows_;
-  int rows_to_fetch_;
+  const BiasBlock block_{arguments_, kTiling.keys};
+  int rows_to_fetch_ = block_.rows;
   QueryCopier q_;
   QueryCopier dout_;
   KeyCopier k_;

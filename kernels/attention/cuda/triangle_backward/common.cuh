@@ -34,6 +34,52 @@ struct Place {
   int64_t head;
 };
 
+// What a block for dbias sums. Blocks that are neighbours read the same rows at the same time.
+struct BiasBlock {
+  __device__ BiasBlock(const BiasArguments& arguments, int block_keys) {
+    const TriangleSizes& sizes = arguments.common.sizes;
+    const unsigned key_blocks = CeilDiv(sizes.keys, block_keys);
+    const unsigned query_blocks = CeilDiv(sizes.queries, kOwnedLines);
+    const unsigned heads = sizes.heads;
+    const unsigned batches = sizes.batch;
+    first_key = blockIdx.x % key_blocks * block_keys;
+    first_query = blockIdx.x / key_blocks % query_blocks * kOwnedLines;
+    matrix = blockIdx.x / key_blocks / query_blocks;
+    place = {matrix / heads % batches, matrix / heads / batches * arguments.split_rows,
+             matrix % heads};
+    rows = std::min(arguments.split_rows, sizes.rows - place.row);
+  }
+
+  // Zero past the edges.
+  template <typename Bias>
+  __device__ float LoadBias(const BiasArguments& arguments, int query, int key) const {
+    const TriangleSizes& sizes = arguments.common.sizes;
+    const TriangleStrides& strides = arguments.bias_strides;
+    if (query >= sizes.queries || key >= sizes.keys) return 0;
+    const Bias* bias =
+        static_cast<const Bias*>(arguments.bias) + strides.MatrixOffset(place.batch, 0, place.head);
+    return static_cast<float>(bias[query * strides.outer + key * strides.inner]);
+  }
+
+  __device__ GlobalMatrix<float> PartialSums(const BiasArguments& arguments) const {
+    const TriangleSizes& sizes = arguments.common.sizes;
+    const int columns = RoundUp(sizes.keys, 2);
+    return {arguments.partial_sums + int64_t{matrix} * sizes.queries * columns, columns,
+            sizes.queries, columns};
+  }
+
+  // Counts the splits, batches and heads.
+  unsigned matrix;
+  int first_query;
+  int first_key;
+  // The first of the block's rows, and how many there are.
+  Place place;
+  int rows;
+};
+
+// A side has two operands: q and dout, or k and v. The first ones give s and the second ones dp.
+enum Factor { kScore, kSlope };
+
 // One thread's part, of `kCopiers`, in copying `kRows` rows of a matrix to a shared tile. Unlike a
 // TileCopier it can move in any direction, and leave rows out.
 template <typename Tile, int kRows, int kCopiers>
@@ -91,6 +137,22 @@ __device__ inline QueryStats LoadStats(SharedAddress stats, int query) {
           Widen<float>(words, 3)};
 }
 
+__device__ inline bool IsPlain(const QueryStats& stats) {
+  return stats.amax == 0 && stats.gate == 1;
+}
+
+__device__ inline QueryStats LoadPlainStats(SharedAddress stats, int query) {
+  uint32_t words[2];
+  LoadTwoWords(words, stats + query * kChunkBytes);
+  return {Widen<float>(words, 0), Widen<float>(words, 1), 0, 1};
+}
+
+// For a kernel that has no use for p itself. Then ds = p * (dp + minus_delta).
+__device__ inline QueryStats WithGateInPeak(QueryStats stats) {
+  if (stats.gate == 0) stats.log2_peak = -INFINITY;
+  return stats;
+}
+
 // amax comes off by itself, so that this is exact even where all scores are kMaskedScore.
 __device__ inline float Weight(float score, const QueryStats& stats) {
   return Exp2(fmaf(score - stats.amax, kLog2E, stats.log2_peak));
@@ -99,6 +161,22 @@ __device__ inline float Weight(float score, const QueryStats& stats) {
 // ds / p.
 __device__ inline float Centred(float dp, const QueryStats& stats) {
   return fmaf(dp, stats.gate, stats.minus_delta);
+}
+
+// For the query in one `half` of a lane's sums. `lane_error` is the lane's share of the sum of its
+// ds. Corrects `dq` by `weighted_keys`, which is p k, and the delta in `stored` unless that is
+// null.
+template <int kSums>
+__device__ void RefineDelta(const QueryStats& stats, float lane_error, int half,
+                            float (&dq)[kSums][4], const float (&weighted_keys)[kSums][4],
+                            QueryStats* stored) {
+  const float error = QuadSum(lane_error);
+  // Masked keys have weight here, which the sum lacks.
+  if (stats.amax <= kMaskedScore) return;
+  ForEach<kSums, 2>([&](int column, int i) {
+    dq[column][2 * half + i] -= error * weighted_keys[column][2 * half + i];
+  });
+  if (QuadMember() == 0 && stored != nullptr) stored->minus_delta = stats.minus_delta - error;
 }
 
 // Where element `i` of a lane's two neighbouring sums lies in their 16 x 16 scores, apart from the

@@ -5,7 +5,9 @@
 
 #include "kernels/attention/cuda/launch.h"
 #include "kernels/attention/cuda/triangle_backward/generator.h"
+#include "kernels/attention/cuda/triangle_backward/hopper.h"
 #include "kernels/attention/cuda/triangle_backward/small_kernels.cuh"
+#include "kernels/attention/cuda/triangle_hopper.cuh"
 #include "kernels/attention/cuda/triangle_padding.cuh"
 #include "kernels/attention/triangle_cuda.h"
 
@@ -106,16 +108,15 @@ class BackwardPlan final : public PlanOf<Problem> {
         arrange_(problem.bias_dtype == DType::kFloat32 ? ArrangeKernel<uint32_t>
                                                        : ArrangeKernel<uint16_t>) {}
 
-  absl::Status LoadKernels(const Problem& problem, Jit& jit) {
-    KW_ASSIGN_OR_RETURN(library_, jit.Compile(Generate(problem, form_)));
-    for (const bool owns_keys : {false, true}) {
-      KW_ASSIGN_OR_RETURN(
-          sweeps_[owns_keys],
-          LoadedKernel::Load(library_, owns_keys ? kKeyKernel : kQueryKernel, kThreads,
-                             SweepTiling(form_, owns_keys).shared_bytes()));
+  absl::Status LoadKernels(const Problem& problem, const CudaContext& context) {
+    KW_ASSIGN_OR_RETURN(const std::optional<MainKernels> hopper,
+                        LoadHopperKernels(problem, context));
+    on_hopper_ = hopper.has_value();
+    if (on_hopper_) {
+      kernels_ = *hopper;
+    } else {
+      KW_RETURN_IF_ERROR(CompilePortable(problem, context.jit));
     }
-    KW_ASSIGN_OR_RETURN(bias_sum_, LoadedKernel::Load(library_, kBiasKernel, kThreads,
-                                                      BiasTiling(form_).shared_bytes()));
     KW_RETURN_IF_ERROR(Preload(stats_));
     KW_RETURN_IF_ERROR(Preload(add_splits_));
     KW_RETURN_IF_ERROR(Preload(arrange_));
@@ -128,7 +129,8 @@ class BackwardPlan final : public PlanOf<Problem> {
   }
 
   Choices Chosen(const Problem& /*problem*/) const override {
-    return {{"products", "mma.sync"}, {"padded_head_size", absl::StrCat(form_.head_size)}};
+    return {{"products", on_hopper_ ? "wgmma" : "mma.sync"},
+            {"padded_head_size", absl::StrCat(on_hopper_ ? kHopperHeadSize : form_.head_size)}};
   }
 
   absl::Status Run(const Problem& problem, const Launch& launch) const override {
@@ -149,6 +151,19 @@ class BackwardPlan final : public PlanOf<Problem> {
   }
 
  private:
+  absl::Status CompilePortable(const Problem& problem, Jit& jit) {
+    KW_ASSIGN_OR_RETURN(library_, jit.Compile(Generate(problem, form_)));
+    for (const bool owns_keys : {false, true}) {
+      KW_ASSIGN_OR_RETURN(
+          kernels_.sweeps[owns_keys],
+          LoadedKernel::Load(library_, owns_keys ? kKeyKernel : kQueryKernel, kThreads,
+                             SweepTiling(form_, owns_keys).shared_bytes()));
+    }
+    KW_ASSIGN_OR_RETURN(kernels_.bias_sum, LoadedKernel::Load(library_, kBiasKernel, kThreads,
+                                                              BiasTiling(form_).shared_bytes()));
+    return absl::OkStatus();
+  }
+
   BiasGrid GridFor(const Problem& problem) const {
     return {problem.sizes, BiasTiling(form_), multiprocessors_};
   }
@@ -201,15 +216,19 @@ class BackwardPlan final : public PlanOf<Problem> {
     if (owns_keys) std::swap(arrange.bias_strides.outer, arrange.bias_strides.inner);
     arrange_<<<ItemBlocks(arrange.arrangement.work_items()), kItemThreads, 0, stream>>>(arrange);
     KW_RETURN_IF_ERROR(LaunchStatus("arranging triangle attention's bias"));
-    const int64_t blocks = sizes.batch * sizes.heads * CeilDiv(sizes.queries, kOwnedLines) *
-                           CeilDiv(problem.sizes.rows, SweepTiling(form_, owns_keys).rows());
+    const int rows = on_hopper_ ? kHopperTaskRows : SweepTiling(form_, owns_keys).rows();
+    const int64_t tasks = sizes.batch * sizes.heads * CeilDiv(sizes.queries, kOwnedLines) *
+                          CeilDiv(problem.sizes.rows, rows);
+    KW_RETURN_IF_ERROR(CheckTileCount(tasks));
     const SweepArguments arguments = {
         .common = common,
         .arranged_bias = scratch,
         .bias_steps = arrange.arrangement.steps,
+        .tasks = static_cast<unsigned>(tasks),
         .gradients = {problem.Gradient(launch, owns_keys ? kK : kQ),
                       owns_keys ? problem.Gradient(launch, kV) : nullptr}};
-    return sweeps_[owns_keys].Launch(blocks, 1, stream, arguments);
+    const int64_t blocks = on_hopper_ ? std::min<int64_t>(tasks, multiprocessors_) : tasks;
+    return kernels_.sweeps[owns_keys].Launch(blocks, 1, stream, arguments);
   }
 
   absl::Status SumForBias(const Problem& problem, const Launch& launch, const Arguments& common,
@@ -220,7 +239,7 @@ class BackwardPlan final : public PlanOf<Problem> {
                                      .bias_strides = problem.strides[kBias],
                                      .split_rows = grid.split_rows,
                                      .partial_sums = static_cast<float*>(scratch)};
-    KW_RETURN_IF_ERROR(bias_sum_.Launch(grid.tiles * grid.splits, 1, stream, arguments));
+    KW_RETURN_IF_ERROR(kernels_.bias_sum.Launch(grid.tiles * grid.splits, 1, stream, arguments));
     const TriangleSizes& sizes = problem.sizes;
     const int64_t lines = sizes.batch * sizes.heads * sizes.queries;
     add_splits_<<<ItemBlocks(lines * sizes.keys), kItemThreads, 0, stream>>>(
@@ -234,9 +253,8 @@ class BackwardPlan final : public PlanOf<Problem> {
   void (*add_splits_)(const float*, int, int64_t, int, void*);
   void (*arrange_)(ArrangeArguments);
   KernelLibrary library_;
-  // Indexed by whether it owns keys.
-  LoadedKernel sweeps_[2];
-  LoadedKernel bias_sum_;
+  MainKernels kernels_;
+  bool on_hopper_ = false;
 };
 
 }  // namespace
@@ -245,7 +263,7 @@ class BackwardPlan final : public PlanOf<Problem> {
 PlanOr PlanTriangleAttentionBackwardOnCuda(const TriangleAttentionBackwardProblem& problem,
                                            const CudaContext& context) {
   auto plan = std::make_unique<attention::triangle_backward::BackwardPlan>(problem, context);
-  KW_RETURN_IF_ERROR(plan->LoadKernels(problem, context.jit));
+  KW_RETURN_IF_ERROR(plan->LoadKernels(problem, context));
   return plan;
 }
 

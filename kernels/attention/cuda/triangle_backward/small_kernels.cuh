@@ -2,12 +2,14 @@
 // whole warps will do.
 #pragma once
 
-#include <numbers>
-
+#include "kernels/attention/cuda/online_softmax.cuh"
 #include "kernels/attention/cuda/triangle_arrange.cuh"
 #include "kernels/attention/cuda/triangle_backward/arguments.h"
 
 namespace kernelwire::attention::triangle_backward {
+
+// Moving an amax of this size into log2_peak costs the weights under 2^-16 of their value.
+inline constexpr float kMaxMovedScore = 64;
 
 struct StatsArguments {
   KW_HOST_DEVICE int64_t queries() const { return sizes.attentions() * sizes.queries; }
@@ -56,10 +58,12 @@ __global__ void StatsKernel(const __grid_constant__ StatsArguments arguments) {
     }
     if (!exists || chunk != 0) continue;
     const float lse = arguments.lse[query];
-    arguments.stats[query] = {.amax = arguments.amax[query],
-                              .log2_peak = -lse * std::numbers::log2e_v<float>,
-                              .gate = lse == 0 ? 0.0F : 1.0F,
-                              .minus_delta = lse == 0 ? 0 : -delta};
+    const float amax = arguments.amax[query];
+    const bool moves = sizeof(T) == 2 && lse != 0 && fabsf(amax) <= kMaxMovedScore;
+    arguments.stats[query] = {.log2_peak = -(moves ? lse + amax : lse) * kLog2E,
+                              .minus_delta = lse == 0 ? 0 : -delta,
+                              .amax = moves ? 0 : amax,
+                              .gate = lse == 0 ? 0.0F : 1.0F};
   }
 }
 

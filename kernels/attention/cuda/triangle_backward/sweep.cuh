@@ -37,8 +37,6 @@ class Sweep {
   using Tile = SharedTile<Precision, kForm.head_size>;
   using Copier = WindowCopier<Tile, kLines, kRowThreads>;
   using Matrix = GlobalMatrix<const Element>;
-  // A side has two operands: q and dout, or k and v. The first ones give s and the second ones dp.
-  enum Factor { kScore, kSlope };
   using Products = float[kTiles][2][4];
   using Sums = float[kTiles][2 * kDepths][4];
 
@@ -173,10 +171,8 @@ class Sweep {
     } else {
       ForEach<kTiles, 2>([&](int tile, int half) {
         const int query = OwnedQuery(tile, half);
-        QueryStats& stats = owned_stats_[tile][half];
-        stats = query < OwnedLength() ? stats_[query] : QueryStats{};
-        // dq has no use for p itself. With the gate in p, dp's sum can start from minus_delta.
-        if (stats.gate == 0) stats.log2_peak = -INFINITY;
+        owned_stats_[tile][half] =
+            WithGateInPeak(query < OwnedLength() ? stats_[query] : QueryStats{});
       });
     }
   }
@@ -289,17 +285,9 @@ class Sweep {
 
   __device__ void Refine() {
     ForEach<kTiles, 2>([&](int tile, int half) {
-      const QueryStats& stats = owned_stats_[tile][half];
-      const float error = QuadSum(errors_[tile][half]);
-      // Masked keys have weight here, which the sum lacks.
-      if (stats.amax <= kMaskedScore) return;
-      ForEach<2 * kDepths, 2>([&](int column, int i) {
-        sums_[0][tile][column][2 * half + i] -= error * sums_[1][tile][column][2 * half + i];
-      });
       const int query = OwnedQuery(tile, half);
-      if (QuadMember() == 0 && query < OwnedLength()) {
-        stats_[query].minus_delta = stats.minus_delta - error;
-      }
+      RefineDelta(owned_stats_[tile][half], errors_[tile][half], half, sums_[0][tile],
+                  sums_[1][tile], query < OwnedLength() ? stats_ + query : nullptr);
     });
   }
 

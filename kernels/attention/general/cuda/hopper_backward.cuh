@@ -11,9 +11,7 @@ using SlabLefts = Left[1][kBoxSide / kTileDepth];
 
 // Keeps the work that makes them out of the turn that follows.
 __device__ inline void PinLefts(SlabLefts& lefts) {
-  ForEach<kBoxSide / kTileDepth, 4>([&](int step, int i) {
-    asm volatile("" : "+r"(lefts[0][step].words[i])::"memory");
-  });
+  ForEach<kBoxSide / kTileDepth, 4>([&](int step, int i) { Pin(lefts[0][step].words[i]); });
 }
 
 template <Tiling kTiling>
