@@ -65,7 +65,7 @@ def test_the_top_of_a_long_row_is_found(gpu, length, k):
 
 
 @pytest.mark.parametrize(
-    ("length", "ks"), [(97, (1, 16, 17)), (256, (8, 16)), (4100, (9, 128, 129))]
+    ("length", "ks"), [(97, (1, 6)), (256, (8, 16, 17)), (600, (8, 37)), (4100, (9, 128, 129))]
 )
 def test_a_few_of_many_distinct_or_equal_values_are_found(gpu, length, ks):
     x = np.random.default_rng(3).standard_normal((4, length))
@@ -94,6 +94,11 @@ def test_no_axis_means_all_elements_and_numpys_functions_run_on_the_server(gpu):
     assert [each.tolist() for each in results] == [each.tolist() for each in expected]
     assert gpu.argsort(X, None).tolist() == expected[0].tolist()
     assert gpu.cumsum(np.float32(2)).tolist() == [2]
+
+
+def test_huge_values_that_cancel_do_not_overflow_a_running_sum(gpu):
+    x = np.tile(np.float32([2.0**127, -(2.0**127)]), 2500)
+    np.testing.assert_array_equal(gpu.cumsum(x), np.cumsum(x))
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])

@@ -77,7 +77,8 @@ class Ring {
   static constexpr int kStageBytes = RoundUp(kDataBytes + 2 * Barrier::kBytes, kAlignment);
 
  public:
-  static constexpr int kBytes = kRoom / kStageBytes * kStageBytes;
+  static constexpr int kStages = kRoom / kStageBytes;
+  static constexpr int kBytes = kStages * kStageBytes;
 
   __device__ explicit Ring(SharedAddress start) : start_(start), stage_(start) {}
 

@@ -1,4 +1,4 @@
-// The limits of the family's launches, and a kernel that NVRTC compiled.
+// The limits of the family's launches, and a kernel that is ready for one.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +28,7 @@ inline absl::Status CheckTileCount(int64_t tiles) {
   return ResourceExhausted("q and k make ", tiles, " tiles, but a GPU takes at most ", INT_MAX);
 }
 
-// Valid while its library lives.
+// One from NVRTC is valid while its library lives.
 struct LoadedKernel {
   static absl::StatusOr<LoadedKernel> Load(const KernelLibrary& library, const char* name,
                                            int threads, int shared_bytes) {

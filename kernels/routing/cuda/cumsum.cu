@@ -70,9 +70,13 @@ struct Segment {
 template <typename T>
 __global__ void __launch_bounds__(kThreads) TotalByBlocks(const Pass<T> pass) {
   using Reduce = cub::BlockReduce<T, kThreads>;
+  using Exchange = cub::BlockExchange<T, kThreads, kItems>;
   __shared__ typename Reduce::TempStorage storage;
+  __shared__ typename Exchange::TempStorage exchange;
   T values[kItems];
   Segment(pass).Load(pass.x, values);
+  // Sums of elements that are not neighbours could overflow where no running sum does.
+  Exchange(exchange).StripedToBlocked(values, values);
   const T total = Reduce(storage).Sum(values);
   if (threadIdx.x == 0) pass.totals[blockIdx.x] = total;
 }

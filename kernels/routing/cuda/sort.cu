@@ -72,17 +72,17 @@ struct Less {
 };
 
 // A key that at least `kept` of the block's do not exceed, from each thread's least. Every warp
-// finds one for its share of them.
+// finds one for its share of them. They are dealt out in turn, since a short tile ends in padding.
 template <int kTileThreads>
 __device__ uint64_t BoundOnKept(uint64_t least, int kept) {
   constexpr int kWarps = kTileThreads / kWarpThreads;
   __shared__ uint64_t all[kTileThreads];
   __shared__ uint64_t bounds[kWarps];
-  all[threadIdx.x] = least;
-  __syncwarp();
+  all[threadIdx.x % kWarps * kWarpThreads + threadIdx.x / kWarps] = least;
+  __syncthreads();
   const int lane = threadIdx.x % kWarpThreads;
   if (CountBefore(all + threadIdx.x - lane, kWarpThreads, lane) == (kept - 1) / kWarps) {
-    bounds[threadIdx.x / kWarpThreads] = least;
+    bounds[threadIdx.x / kWarpThreads] = all[threadIdx.x];
   }
   __syncthreads();
   uint64_t bound = 0;
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kTileThreads)
     places[i] = threadIdx.x * kItems + i;
     own[i] = places[i] < count ? keys.Key(row, index_at(places[i])) : ~uint64_t{0};
   }
-  if (kept <= kTileThreads / 2 && SelectFew<kTileThreads>(own, count, kept, emit)) return;
+  if (kept * 2 * kItems <= count && SelectFew<kTileThreads>(own, count, kept, emit)) return;
   Sorter(storage).StableSort(own, places, Less());
 
   // Through shared memory, so that neighbours write neighbours.

@@ -1,4 +1,4 @@
-// What the backward pass's plan and its generated kernels agree on.
+// What the backward pass's plan and its main kernels agree on.
 //
 // The gradients are sums along three different axes of the scores: keys for dq, queries for dk and
 // dv, and the N rows for dbias. Each has a kernel that makes the scores again and keeps its sums in

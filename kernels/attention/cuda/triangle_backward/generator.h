@@ -1,5 +1,5 @@
-// The source of the backward pass's main kernels. Their 24 forms would take minutes to build, so
-// each is compiled when it is first needed.
+// The source of the backward pass's mma.sync kernels. Their 24 forms would take minutes to build,
+// so each is compiled when it is first needed.
 #pragma once
 
 #include <string>

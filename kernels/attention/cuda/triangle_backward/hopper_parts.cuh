@@ -100,6 +100,8 @@ using PartRing =
 // One thread of the fifth warpgroup. A pair of warps fills a part, each with one factor.
 template <typename StageRing>
 class Filler {
+  static_assert(StageRing::kStages >= 3, "both this and the consumers hand stages over one late");
+
  public:
   // Every thread, and each warp for its bulk copy.
   static constexpr int kArrivals = kGroupThreads + kGroupWarps;
