@@ -77,6 +77,20 @@ def carries_a_tuple(x, y):
         y = pair[0]
 
 
+def counts_in_a_list(x, y):
+    seen = []
+    for _ in range(COUNT):  # here
+        seen.append(1)
+    y = x + len(seen)
+
+
+def collects_tiles(x, y):
+    parts = {"all": [x]}
+    for _ in range(COUNT):  # here
+        parts["all"].insert(0, parts["all"].pop() + 1)
+    y = parts["all"][0]
+
+
 @pytest.mark.parametrize(
     ("application", "message"),
     [
@@ -87,6 +101,8 @@ def carries_a_tuple(x, y):
         (slices, "takes only `:`"),
         (leaks, "'z' is not defined"),
         (carries_a_tuple, "changes pair"),
+        (counts_in_a_list, "changes seen"),
+        (collects_tiles, "changes parts"),
     ],
 )
 def test_a_mistake_in_an_application_names_its_line(application, message):

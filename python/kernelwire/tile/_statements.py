@@ -5,6 +5,7 @@ import functools
 import inspect
 import operator
 import textwrap
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -212,14 +213,33 @@ class _Frame:
         if (formula_of(start), formula_of(step)) != (0, 1):
             counter = counter * step + start
         self._assign(loop.target, counter)
-        self._loops += 1
-        self.run(loop.body)
-        self._loops -= 1
+        self._run_once(loop)
         trace.origin = origin
         trace.emit([self._locals[name] for name in names], end=True)
         body = trace.blocks.pop()
         trace.blocks[-1] += body
         self._locals = {k: v for k, v in self._locals.items() if k not in assigned} | carried
+
+    def _run_once(self, loop: ast.For) -> None:
+        """Trace a counted loop's body, which therefore must not change a list or its like."""
+        scope = self._globals | self._locals
+        used = {node.id for node in ast.walk(loop) if isinstance(node, ast.Name)} & scope.keys()
+        before = {name: _contents(scope[name]) for name in sorted(used)}
+        self._loops += 1
+        self.run(loop.body)
+        self._loops -= 1
+        for name, contents in before.items():
+            if list(map(id, _contents(scope[name]))) != list(map(id, contents)):
+                raise InvalidArgument(f"the loop changes {name}, which must be a tile or a number")
+
+
+def _contents(value: Any) -> list[Any]:
+    """Return all that a collection holds, at any depth."""
+    if isinstance(value, dict):
+        return _contents([*value, *value.values()])
+    if not isinstance(value, list | tuple | set | deque):
+        return []
+    return [item for each in value for item in (each, *_contents(each))]
 
 
 def _assigned(tree: ast.AST) -> set[str]:
