@@ -105,8 +105,8 @@ class Function:
 
     results: Template | None = None
     """Of the result, once the function has been traced."""
-    transpose: "Function | None" = None
-    """Of a pushforward, the pullback."""
+    transpose: "Callable[[Sequence[bool]], Function] | None" = None
+    """Of a pushforward, the pullback from those of its outputs that are given a cotangent."""
 
     def __init__(
         self,
@@ -211,9 +211,10 @@ class Function:
 
     def _make_program(self, gpu: Connection) -> Program[Any]:
         def run(first_kept: int, *inputs: Any) -> Any:
+            outputs = tuple(self._traced(*inputs))
             keep: CallOptions = {"keep": True}
             kept = [gpu._compose(lambda _, x=x: x, keep) for x in inputs[first_kept:]]  # type: ignore[misc]
-            return tuple(self._traced(*inputs)), tuple(kept)
+            return outputs, tuple(kept)
 
         # A program's dynamic axes belong to named parameters.
         kind = inspect.Parameter.POSITIONAL_ONLY
@@ -257,9 +258,15 @@ class Function:
             _, push = _trace().vjp(lambda *x: self._pull(inputs, wanted, ranks, x), anywhere, False)
             return push(tangents)
 
+        def transpose(given: Sequence[bool]) -> "Function":
+            rest = iter(given)
+            return self.pullback(
+                wanted, tuple(None if rank is None or not next(rest) else rank for rank in ranks)
+            )
+
         dynamic = [*self._dynamic, *(self._dynamic[each] for each in wanted)]
         function = Function(body, dynamic, self._gpu, self._options)
-        function.transpose = self.pullback(wanted, ranks)
+        function.transpose = transpose
         # Reverse mode asks for these types and never runs it, so needs no second derivative.
         function.describe = lambda types: list(_chosen(self.describe(types[: self.arity]), ranks))
         return function

@@ -150,9 +150,12 @@ def _transpose(
     cotangents: Sequence[Any], ticket: Any, *arguments: Any, function: Function, keep: bool
 ) -> list[Any]:
     """Only a pushforward is linear. JAX's complex cotangents are the conjugates of the server's."""
-    pullback = function.transpose
-    assert pullback is not None
-    given = [jnp.conj(ad.instantiate_zeros(each)) for each in cotangents[1:]]
+    assert function.transpose is not None
+    # An unused result is left out, since its derivative may be missing or infinite.
+    given = [jnp.conj(each) for each in cotangents[1:] if not isinstance(each, ad.Zero)]
+    if not given:
+        return [None] * (1 + len(arguments))
+    pullback = function.transpose([not isinstance(each, ad.Zero) for each in cotangents[1:]])
     count = pullback.arity - len(given)
     _, *gradients = _call.bind(ticket, *arguments[:count], *given, function=pullback, keep=False)
     return [None] * (1 + count) + [

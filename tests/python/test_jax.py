@@ -35,6 +35,21 @@ def test_an_operation_passes_check_grads_and_works_under_jit_and_vmap(gpu, name)
     np.testing.assert_allclose(mapped(batch, *rest), expected, 1e-6)
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_unused_result_is_not_differentiated(gpu, transform):
+    def halve_twice(x):
+        return gpu.loop(lambda x: x / 2, x, 2)[0]
+
+    wrapped = kwj.wrap(lambda x: (x > 0, x.sqrt(), (x * x).sum(), halve_twice(x)), gpu)
+    gradient = transform(jax.grad(lambda x: wrapped(x)[2]))(jnp.array([0.0, 3.0]))
+    assert gradient.tolist() == [0, 6]
+
+    q = np.random.default_rng(0).random((1, 2, 4, 8), np.float32)
+    with_stats = jax.grad(lambda q: kwj.attention(q, q, q, return_stats=True, gpu=gpu)[0].sum())
+    expected = gpu.grad(lambda q: gpu.attention(q, q, q).sum())(q)
+    np.testing.assert_allclose(transform(with_stats)(q), expected, 1e-5)
+
+
 def test_a_program_equals_jaxs_own_function_under_each_transformation(gpu):
     def model(library, weights, z):
         return (library.abs(library.exp(z * weights["w"]) + weights["b"]) ** 2).sum()

@@ -71,6 +71,23 @@ def test_the_default_compiler_finds_results_laid_out_as_promised():
         torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in results))
 
 
+def test_a_compiled_function_may_return_detached_stats(gpu):
+    def attend(q):
+        out, lse, _ = kwt.attention(q, q, q, return_stats=True, gpu=gpu)
+        return out, lse.detach()
+
+    q = torch.rand(1, 1, 4, 8, dtype=torch.float32, requires_grad=True)
+    results = [f(q) for f in (compiled(attend), attend)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), q) for out, _ in results))
+
+
+def test_an_operations_error_names_step_0_when_its_inputs_are_kept(gpu):
+    table = torch.ones(2, 3, requires_grad=True)
+    with pytest.raises(kw.InvalidArgument, match=r"^step 0 \(gather_reduce\)"):
+        kwt.gather_reduce(table, [[7]], gpu=gpu)
+
+
 def test_an_operations_error_does_not_name_the_line_of_an_earlier_call(gpu):
     table = torch.ones(2, 3)
     kwt.gather_reduce(table, torch.tensor([[1]]), gpu=gpu)
