@@ -25,7 +25,8 @@ case "$command" in
       # It is slow, so it keeps to the kernels whose warps hand stages of shared memory round.
       chosen="cuda and attention"
     else
-      chosen=cuda
+      # The soak's 64 clients are too much for the checker.
+      chosen="cuda and not soak"
       "${check[@]}" bin/kernel_tests --gtest_brief=1 --gtest_filter='*/cuda*'
     fi
     exec "${check[@]}" python3 -m pytest -k "$chosen" -m "not large" "$@"
