@@ -12,7 +12,6 @@ namespace kernelwire::attention::triangle_backward {
 
 inline constexpr int kPartLines = kGroupRows;
 inline constexpr int kPartSteps = kPartLines / kStepLines;
-inline constexpr int kStageParts = kConsumerWarps / kGroupWarps;
 
 // A lane's share of a warpgroup's scores in one step, or of its sums over a head.
 using StepScores = float[kStepLines / kTileColumns][4];
