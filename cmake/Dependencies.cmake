@@ -11,6 +11,8 @@ find_package(civetweb CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 
 if(KERNELWIRE_CUDA)
+  # Debian 12's CMake fails without this target, whose library CUDA 13 no longer has.
+  add_library(CUDA::nvToolsExt INTERFACE IMPORTED)
   find_package(CUDAToolkit ${oldest_toolkit} REQUIRED)
 endif()
 if(KERNELWIRE_TESTS)
