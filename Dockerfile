@@ -14,7 +14,8 @@ ENV WITH_CUDA=ON
 FROM ${CPU_IMAGE} AS cpu-base
 FROM ${CUDA_IMAGE} AS cuda-base
 
-FROM ${DEVICE}-tools AS build
+# buildah 1.28 chooses the stages that it needs without the defaults of ARG.
+FROM ${DEVICE:-cuda}-tools AS build
 WORKDIR /source
 COPY tools/build-packages.txt tools/
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive xargs -a tools/build-packages.txt \
@@ -24,7 +25,7 @@ RUN cmake --preset release -DKERNELWIRE_CUDA=$WITH_CUDA -DKERNELWIRE_TESTS=OFF \
     && cmake --build --preset release --target server \
     && cmake --install build/release --strip --component server --prefix /opt/kernelwire
 
-FROM ${DEVICE}-base
+FROM ${DEVICE:-cuda}-base
 ARG DEVICE
 COPY --from=build /opt/kernelwire /opt/kernelwire
 RUN useradd --uid 10001 kernelwire && install -d -o kernelwire /var/cache/kernelwire
