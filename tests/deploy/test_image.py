@@ -1,7 +1,9 @@
-"""The Dockerfile's CPU image, built by buildah on a Debian from debootstrap. It needs root."""
+"""The Dockerfile's images, built by buildah on a Debian from debootstrap. It needs root."""
 
 import json
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,47 +11,59 @@ import pytest
 import kernelwire as kw
 from programs import ROOT, attempt, daemon, free_ports, run, wait_for
 
-pytestmark = [pytest.mark.from_source, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+TOOLKIT = Path("/usr/local/cuda")
+
+
+class Images:
+    """A store of buildah's, which starts with the image `localhost/base`."""
+
+    def __init__(self, directory):
+        store = f"--root={directory / 'root'}", f"--runroot={directory / 'run'}"
+        self.buildah = "buildah", *store, "--storage-driver=vfs"
+        run("debootstrap", "--variant=minbase", "bookworm", directory / "debian")
+        self.add("localhost/base", "scratch", [directory / "debian"], "/")
+
+    def add(self, name, base, paths, folder):
+        container = run(*self.buildah, "from", "--pull-never", base).strip()
+        run(*self.buildah, "copy", container, *paths, folder)
+        run(*self.buildah, "commit", "--rm", container, name)
+
+    def build(self, **arguments):
+        """Return the configuration of the Dockerfile's image, and a container of it."""
+        run(
+            *(*self.buildah, "build", "--isolation=chroot", "--format=docker", "--pull-never"),
+            *(f"--build-arg={name}={value}" for name, value in arguments.items()),
+            *("--tag=kernelwire", ROOT),
+        )
+        image = json.loads(run(*self.buildah, "inspect", "--type=image", "kernelwire"))
+        container = run(*self.buildah, "from", "--pull-never", "kernelwire").strip()
+        return image["Docker"]["config"], container
+
+    def inside(self, container, **settings):
+        """Return the start of a command that runs in the container."""
+        variables = (f"--env=KERNELWIRE_{name}={value}" for name, value in settings.items())
+        return *self.buildah, "run", "--isolation=chroot", *variables, container, "--"
 
 
 @pytest.fixture(scope="module")
-def buildah(tmp_path_factory):
-    """The command, with a store of its own that holds the image `kernelwire`."""
-    directory = tmp_path_factory.mktemp("image")
-    store = f"--root={directory / 'root'}", f"--runroot={directory / 'run'}", "--storage-driver=vfs"
-    buildah = "buildah", *store
-    run("debootstrap", "--variant=minbase", "bookworm", directory / "debian")
-    base = run(*buildah, "from", "scratch").strip()
-    run(*buildah, "add", base, directory / "debian", "/")
-    run(*buildah, "commit", "--rm", base, "base")
-    run(
-        *(*buildah, "build", "--isolation=chroot", "--format=docker", "--pull-never"),
-        *("--build-arg=DEVICE=cpu", "--build-arg=CPU_IMAGE=localhost/base"),
-        *("--tag=kernelwire", ROOT),
-    )
-    return buildah
+def images(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("images")
+    yield Images(directory)
+    shutil.rmtree(directory)
 
 
-def test_the_image_serves_as_a_plain_user_and_reports_its_health(buildah, tmp_path):
-    config = json.loads(run(*buildah, "inspect", "--type=image", "kernelwire"))["Docker"]["config"]
-    container = run(*buildah, "from", "--pull-never", "kernelwire").strip()
+def test_the_cpu_image_serves_as_a_plain_user_and_reports_its_health(images, tmp_path):
+    config, container = images.build(DEVICE="cpu", CPU_IMAGE="localhost/base")
     grpc, metrics = (f"127.0.0.1:{port}" for port in free_ports(2))
-    as_built = *buildah, "run", "--isolation=chroot"
-    inside = (
-        *(
-            *as_built,
-            f"--env=KERNELWIRE_LISTEN={grpc}",
-            f"--env=KERNELWIRE_METRICS_LISTEN={metrics}",
-        ),
-        *(container, "--"),
-    )
+    inside = images.inside(container, LISTEN=grpc, METRICS_LISTEN=metrics)
 
     def health():
         return attempt(*inside, *config["Healthcheck"]["Test"][1:]).returncode
 
     assert run(*inside, "id", "--user") == "10001\n"
     run(*inside, "touch", "/var/cache/kernelwire/writable")
-    refused = attempt(*as_built, container, "--", *config["Entrypoint"])
+    refused = attempt(*images.inside(container), *config["Entrypoint"])
     assert "pass --insecure" in json.loads(refused.stderr.splitlines()[0])["message"]
     assert health() == 1
 
@@ -65,3 +79,20 @@ def test_the_image_serves_as_a_plain_user_and_reports_its_health(buildah, tmp_pa
             assert not accepted.done(), "it must be unhealthy while it drains"
             accepted.result()
         assert process.wait(60) == 0
+
+
+@pytest.mark.skipif(not TOOLKIT.exists(), reason="its bases are made from the CUDA toolkit")
+def test_the_cuda_image_loads_its_module_and_stops_without_a_gpu(images):
+    # In place of NVIDIA's bases: one has the whole toolkit, and one its shared libraries.
+    images.add("localhost/devel", "localhost/base", [TOOLKIT.resolve()], TOOLKIT)
+    images.add(
+        "localhost/runtime", "localhost/base", TOOLKIT.glob("lib64/*.so.*"), f"{TOOLKIT}/lib64/"
+    )
+    config, container = images.build(
+        CUDA_BUILD_IMAGE="localhost/devel", CUDA_IMAGE="localhost/runtime"
+    )
+    inside = images.inside(container, LISTEN="127.0.0.1:0", METRICS_LISTEN="127.0.0.1:0")
+    stopped = attempt(*inside, *config["Entrypoint"], timeout=120)
+    assert stopped.returncode != 0
+    # The module itself says this.
+    assert "no usable GPU" in json.loads(stopped.stderr.splitlines()[0])["message"]

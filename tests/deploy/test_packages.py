@@ -19,6 +19,8 @@ BUILD = Path(shutil.which("kernelwire-server")).parents[1]
 CLEAN = {"PATH": "/usr/bin:/bin"}
 GIT_URL = f"git+{ROOT.as_uri()}"
 SYSTEM_LIBRARIES = {"libc.so.6", "libm.so.6", "libgcc_s.so.1", "libstdc++.so.6"}
+PARTS_OF_LIBC = {"libdl.so.2", "libpthread.so.0", "librt.so.1"}
+MODULE = "lib/libkernelwire_cuda.so"
 
 
 class Environment:
@@ -100,6 +102,18 @@ def test_the_cuda_extra_has_every_library_that_the_module_links():
     assert (linked - {"cudart_static"}) | {"nvjitlink"} == set(extra.split(","))
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(not (BUILD / MODULE).exists(), reason="this build has no CUDA")
+def test_the_cuda_extra_serves_the_module_before_the_hosts_toolkit(release, tmp_path):
+    wheels = release("kernelwire-*.whl"), f"{release('kernelwire_server-*.whl')}[cuda]"
+    Environment(tmp_path, *wheels).run_main_job()
+    (module,) = tmp_path.glob(f"venv/lib/*/site-packages/kernelwire_server/{MODULE}")
+    assert libraries_outside(tmp_path, module) <= SYSTEM_LIBRARIES | PARTS_OF_LIBC
+    unresolved = attempt("ldd", "--function-relocs", module, env=CLEAN)
+    assert "undefined symbol" not in unresolved.stdout + unresolved.stderr
+
+
 def test_the_client_alone_says_what_a_local_server_needs(client_from_git):
     result = attempt(client_from_git.python, "-c", "import kernelwire as kw; kw.local()", env=CLEAN)
     assert "kernelwire-server is not on PATH; install its wheel" in result.stderr
@@ -156,7 +170,7 @@ def test_a_cmake_project_finds_the_installed_client(tmp_path):
         assert run(project / "build/app", address, env=CLEAN) == "101\n202\n"
 
 
-@pytest.mark.from_source
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_server_installs_from_a_git_url(tmp_path):
     Environment(tmp_path, GIT_URL, f"{GIT_URL}#subdirectory=server").run_main_job()
