@@ -2,6 +2,7 @@
 #include "kernels/tile/cuda/tuner.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <limits>
@@ -49,8 +50,10 @@ absl::StatusOr<double> Time(const TileProblem& problem, const Variant& variant) 
   static Mutex one_at_a_time;
   const MutexLock lock(one_at_a_time);
   KW_ASSIGN_OR_RETURN(const std::unique_ptr<CudaStream> stream, CudaStream::Create());
-  KW_ASSIGN_OR_RETURN(const std::unique_ptr<Event> start, stream->CreateEvent());
-  KW_ASSIGN_OR_RETURN(const std::unique_ptr<Event> end, stream->CreateEvent());
+  std::array<std::unique_ptr<Event>, 1 + kRepeats> ends;
+  for (std::unique_ptr<Event>& end : ends) {
+    KW_ASSIGN_OR_RETURN(end, stream->CreateEvent());
+  }
   const Scratch scratch(problem);
   void* memory = nullptr;
   KW_RETURN_IF_CUDA_ERROR(cudaMallocAsync(&memory, scratch.bytes, stream->native()));
@@ -64,14 +67,15 @@ absl::StatusOr<double> Time(const TileProblem& problem, const Variant& variant) 
   for (const int64_t offset : scratch.offsets)
     addresses.push_back(static_cast<char*>(memory) + offset);
   const std::vector<int64_t> values = *variant.kernel.quantities.Evaluate(problem.call.Inputs());
-  KW_RETURN_IF_ERROR(variant.Launch(values, addresses, stream->native()));
-  double fastest = std::numeric_limits<double>::infinity();
-  for (int repeat = 0; repeat < kRepeats; ++repeat) {
-    KW_RETURN_IF_ERROR(stream->Record(*start));
+  // Back to back, so that the time which the host takes to launch one is not counted.
+  for (const std::unique_ptr<Event>& end : ends) {
     KW_RETURN_IF_ERROR(variant.Launch(values, addresses, stream->native()));
     KW_RETURN_IF_ERROR(stream->Record(*end));
-    KW_RETURN_IF_ERROR(stream->Wait());
-    KW_ASSIGN_OR_RETURN(const double seconds, end->SecondsSince(*start));
+  }
+  KW_RETURN_IF_ERROR(stream->Wait());
+  double fastest = std::numeric_limits<double>::infinity();
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    KW_ASSIGN_OR_RETURN(const double seconds, ends[repeat + 1]->SecondsSince(*ends[repeat]));
     fastest = std::min(fastest, seconds);
   }
   return fastest;
