@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,6 +152,14 @@ def descriptors(server):
     return len(os.listdir(f"/proc/{server.process.pid}/fd"))
 
 
+def thread_names(server):
+    names = collections.Counter()
+    for path in Path(f"/proc/{server.process.pid}/task").glob("*/comm"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names[path.read_text().strip()] += 1
+    return names
+
+
 @pytest.mark.timeout(SECONDS + 600)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_soak_gets_no_wrong_answer_and_the_server_stays_level(
@@ -177,9 +186,12 @@ def test_a_soak_gets_no_wrong_answer_and_the_server_stays_level(
                 done.update(actions)
             # gRPC opens a few of its own with the first call.
             eventually(lambda: descriptors(server) <= idle_descriptors + 4)
-            memory, thread_count = (process_status(server, each) for each in ("VmRSS", "Threads"))
-            levels.append((memory >> 10, thread_count, descriptors(server)))
-            print("MiB, threads and descriptors:", *levels[-1])
+            names = thread_names(server)
+            # gRPC's executor gains a thread whenever it is behind, up to two a core, and keeps it.
+            assert names["default-executo"] <= 2 * os.cpu_count()
+            others = names.total() - names["default-executo"]
+            levels.append((process_status(server, "VmRSS") >> 10, others, descriptors(server)))
+            print("MiB, other threads and descriptors:", *levels[-1], dict(names))
 
     for gauge in ("queued_jobs", "running_jobs", "handles", "pool_used_bytes", "derived_bytes"):
         eventually(lambda gauge=gauge: metric(server, gauge) == 0)
