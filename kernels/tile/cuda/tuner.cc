@@ -1,4 +1,4 @@
-// A search by coordinates: each setting in turn doubles, or else halves, for as long as that helps.
+// A search by steepest descent, in which a step doubles or halves one setting.
 #include "kernels/tile/cuda/tuner.h"
 
 #include <algorithm>
@@ -92,22 +92,34 @@ class Search {
         tried_{first.settings} {}
 
   absl::StatusOr<Variant> Run() && {
-    const int knobs = static_cast<int>(best_.settings.symbols.size()) + 2;
-    for (bool improved = true; std::exchange(improved, false);) {
-      for (int knob = 0; knob < knobs; ++knob) {
-        for (const bool up : {true, false}) {
-          bool better = true;
-          while (better) {
-            KW_ASSIGN_OR_RETURN(better, Try(Turned(knob, up)));
-            improved |= better;
-          }
-        }
-      }
+    for (size_t group = 0; group < kGroups;) {
+      const double before = seconds_;
+      const std::array<std::vector<Settings>, kGroups> neighbours = Neighbours();
+      for (const Settings& settings : neighbours[group]) KW_RETURN_IF_ERROR(Try(settings));
+      group = seconds_ < before ? 0 : group + 1;
     }
     return std::move(best_);
   }
 
  private:
+  static constexpr size_t kGroups = 3;
+
+  // The best's, with the likeliest group first, because the time may end before the search does.
+  // A whole group is timed before a step is taken: to double one side for as long as that helps
+  // leads to narrow tiles that spill, and one of those can take all of the time to compile.
+  std::array<std::vector<Settings>, kGroups> Neighbours() const {
+    const size_t warps = best_.settings.symbols.size();
+    const size_t stages = warps + 1;
+    std::vector<Settings> larger;
+    std::vector<Settings> smaller;
+    for (size_t symbol = 0; symbol < warps; ++symbol) {
+      larger.push_back(Turned(symbol, true));
+      smaller.push_back(Turned(symbol, false));
+    }
+    smaller.push_back(Turned(warps, false));
+    return {larger, {Turned(warps, true), Turned(stages, true), Turned(stages, false)}, smaller};
+  }
+
   // The knobs are the symbols, the warps and the stages. One that cannot turn gives the best again.
   Settings Turned(size_t knob, bool up) const {
     Settings settings = best_.settings;
@@ -128,20 +140,21 @@ class Search {
     return settings;
   }
 
-  absl::StatusOr<bool> Try(const Settings& settings) {
+  absl::Status Try(const Settings& settings) {
     if (std::ranges::count(tried_, settings) > 0 || tried_.size() == kMaxCandidates ||
         std::chrono::steady_clock::now() > deadline_) {
-      return false;
+      return absl::OkStatus();
     }
     tried_.push_back(settings);
     absl::StatusOr<Variant> candidate = Variant::Make(problem_, settings, context_);
     const absl::StatusOr<double> seconds =
         candidate.ok() ? Time(problem_, *candidate) : candidate.status();
     if (absl::IsUnavailable(seconds.status())) return seconds.status();
-    if (!seconds.ok() || *seconds * kLeastGain >= seconds_) return false;
-    best_ = *std::move(candidate);
-    seconds_ = *seconds;
-    return true;
+    if (seconds.ok() && *seconds * kLeastGain < seconds_) {
+      best_ = *std::move(candidate);
+      seconds_ = *seconds;
+    }
+    return absl::OkStatus();
   }
 
   const TileProblem& problem_;
