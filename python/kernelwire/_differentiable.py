@@ -207,7 +207,7 @@ class Function:
                     "apart from its tensors, the result must be the same whatever the shapes"
                 )
             self.results = results
-            return Recording(trace, outputs, self._recordings.values())
+            return Recording.of(trace, outputs, self._recordings.values())
 
     def _make_program(self, gpu: Connection) -> Program[Any]:
         def run(first_kept: int, *inputs: Any) -> Any:

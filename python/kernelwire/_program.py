@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import threading
 import weakref
 from collections import OrderedDict
@@ -20,6 +21,7 @@ from kernelwire._leases import Lease
 from kernelwire._lines import Line
 from kernelwire._operations.base import CallOptions, R
 from kernelwire._recipes import ArrayRecipe, Recipe
+from kernelwire._recording import Recording
 from kernelwire._replica import Replica
 from kernelwire._rpc import Deadline
 from kernelwire._trace import Trace
@@ -42,6 +44,7 @@ class _ProgramRecipe(Recipe):
     def __init__(self, message: job_pb2.Program) -> None:
         super().__init__()
         self._request = service_pb2.CreateProgramRequest(program=message)
+        self.steps = self._request.program.steps
 
     def make(self, replica: Replica, deadline: Deadline) -> Lease:
         return replica.hold(replica.rpcs.create_program(self._request, deadline.left()).handle, 0)
@@ -61,6 +64,16 @@ class _Traced:
     kept: frozenset[str]
     outputs: list[str]
     arrange: Callable[[list[Any]], Any]
+
+    def replay(self, trace: Trace, tensors: list[Any]) -> Any:
+        """Add the steps to another trace, and return the function's result there."""
+        parameters = [f"parameter{position}" for position in range(len(tensors))]
+        captured = {
+            name: source.array if isinstance(source, _Captured) else source
+            for name, source in self.captured.items()
+        }
+        recording = Recording(parameters, captured, self.recipe.steps, self.lines, self.outputs)
+        return self.arrange(recording.replay(trace, tensors))
 
 
 @dataclass(frozen=True)
@@ -108,6 +121,33 @@ class Program(Generic[R]):
         bound = self._signature.bind(*arguments, **keywords)
         if TRACING.get() is not None:
             return cast("R", self._function(*bound.args, **bound.kwargs))
+        return self._run(*self._traced_for(bound, options), options)
+
+    def _vjp(self, arguments: tuple[Any, ...], options: CallOptions) -> tuple[R, Callable[..., R]]:
+        """Run, and return the pullback of those very steps.
+
+        Traced again, the function might find that a variable has changed, or draw other numbers.
+        """
+        traced, leaves = self._traced_for(self._signature.bind(*arguments), options)
+        is_tensor = [isinstance(each, _Tensor) for each in leaves]
+
+        def backward(primals: tuple[Any, ...], cotangent: Any) -> Any:
+            trace = cast("Trace", TRACING.get())
+
+            def forward(*given: Any) -> Any:
+                values: list[Any] = []
+                _trees.flatten(given, values)
+                return traced.replay(trace, list(itertools.compress(values, is_tensor)))
+
+            return trace.vjp(forward, primals, has_aux=False)[1](cotangent)
+
+        pullback = functools.partial(Program(self._runner, backward, None), arguments)
+        return self._run(traced, leaves, options), pullback
+
+    def _traced_for(
+        self, bound: inspect.BoundArguments, options: CallOptions
+    ) -> tuple[_Traced, list[Any]]:
+        """Return the trace for these arguments, and their classified leaves."""
         leaves: list[Any] = []
         structures = []
         for name, argument in bound.arguments.items():
@@ -123,6 +163,9 @@ class Program(Generic[R]):
                 if len(self._traces) > _MAX_TRACES:
                     self._traces.popitem(last=False)
             self._traces.move_to_end(key)
+        return traced, leaves
+
+    def _run(self, traced: _Traced, leaves: list[Any], options: CallOptions) -> R:
         job = _job_of(traced, [each for each in leaves if isinstance(each, _Tensor)])
         return self._runner._run(Order(job, traced.outputs, options, traced.arrange))
 

@@ -92,18 +92,13 @@ class Runner(Operations[R]):
     ) -> tuple[R, Callable[..., R]]:
         """Return `function(*arguments)`, and a function from its cotangent to each argument's.
 
-        Outside a program, the second runs the function again as part of each call.
+        Outside a program, each call of the second repeats the function's steps on the server.
         """
         if isinstance(trace := TRACING.get(), Trace):
             return trace.vjp(function, arguments, has_aux=False)  # type: ignore[return-value]
         arguments = _trees.mapped(lambda x: x.copy() if isinstance(x, np.ndarray) else x, arguments)
-
-        @self.program
-        def backward(primals: tuple[Any, ...], cotangent: Any) -> Any:
-            return self.vjp(function, *primals)[1](cotangent)
-
         forward = function if isinstance(function, Program) else self.program(function)
-        return forward(*arguments, **options), functools.partial(backward, arguments)
+        return forward._vjp(arguments, options)
 
     def loop(
         self,

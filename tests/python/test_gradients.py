@@ -233,6 +233,34 @@ def test_vjp_pulls_any_cotangent_back(gpu):
         pullback({"y": x, "norm": 1.0})
 
 
+def test_a_pullback_is_of_the_function_that_gave_the_result(gpu):
+    rng, ones, layers = np.random.default_rng(0), np.ones(16), []
+    for factor in 2, 3:
+        weights = factor * ones
+        layers.append(gpu.vjp(lambda x: x * weights * (rng.random(16) > 0.5), ones))  # noqa: B023
+    weights += 5
+    for factor, (result, pullback) in zip((2, 3), layers, strict=True):
+        assert set(result) == {0, factor}
+        np.testing.assert_array_equal(pullback(ones)[0], result)
+
+
+def test_vjp_of_a_traced_program_takes_nests_scalars_and_resident_tensors(gpu):
+    x, weights, resident = normal(4), np.full(4, 2.0), gpu.put(np.full(4, 3.0))
+
+    @gpu.program(dynamic=["pair"])
+    def program(scale, pair):
+        return scale * pair[0] * pair[1] * weights * resident / pair[0].shape[0]
+
+    program(0.5, (x, x))
+    weights += 5
+    result, pullback = gpu.vjp(program, 0.5, (x, gpu.put(x)))
+    np.testing.assert_allclose(result, 0.75 * x * x)
+    by_scale, by_pair = pullback(np.ones(4))
+    np.testing.assert_allclose(by_scale, 1.5 * x @ x)
+    np.testing.assert_allclose(by_pair, [0.75 * x] * 2)
+    assert program.trace_count == 1
+
+
 def test_an_operation_with_no_rule_says_so_by_name(gpu):
     def attend(q):
         bias, stats = np.zeros((1, 1, 1, 2, 2), np.float32), np.zeros((1, 1, 1, 2), np.float32)
