@@ -84,6 +84,12 @@ def counts_in_a_list(x, y):
     y = x + len(seen)
 
 
+def draws_from_an_iterator(x, y):
+    numbers = iter(range(100))
+    for _ in range(9):  # here
+        y += x * next(numbers)
+
+
 def collects_tiles(x, y):
     parts = {"all": [x]}
     for _ in range(COUNT):  # here
@@ -102,6 +108,7 @@ def collects_tiles(x, y):
         (leaks, "'z' is not defined"),
         (carries_a_tuple, "changes pair"),
         (counts_in_a_list, "changes seen"),
+        (draws_from_an_iterator, "cannot draw from numbers"),
         (collects_tiles, "changes parts"),
     ],
 )

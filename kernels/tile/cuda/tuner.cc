@@ -1,4 +1,4 @@
-// A search by steepest descent, in which a step doubles or halves one setting.
+// A search by steepest descent, in which a step changes one setting.
 #include "kernels/tile/cuda/tuner.h"
 
 #include <algorithm>

@@ -4,9 +4,10 @@ import ast
 import functools
 import inspect
 import operator
+import random
 import textwrap
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -21,6 +22,8 @@ from kernelwire.tile._tiles import Part, Tile, pinned
 
 # A loop of a known count up to this is unrolled, and its counter is a Python int.
 _MAX_UNROLLED = 8
+# Their state changes as they are read.
+_ADVANCING = Iterator, random.Random, np.random.Generator, np.random.RandomState
 
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -225,6 +228,9 @@ class _Frame:
         scope = self._globals | self._locals
         used = {node.id for node in ast.walk(loop) if isinstance(node, ast.Name)} & scope.keys()
         before = {name: _contents(scope[name]) for name in sorted(used)}
+        for name, contents in before.items():
+            if any(isinstance(each, _ADVANCING) for each in (scope[name], *contents)):
+                raise InvalidArgument(f"the loop's body is traced once, so cannot draw from {name}")
         self._loops += 1
         self.run(loop.body)
         self._loops -= 1
