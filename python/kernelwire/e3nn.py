@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from e3nn import o3
 
+from kernelwire._errors import Error
 from kernelwire._operations import tensor_product as _descriptors
 from kernelwire.torch import tensor_product
 
@@ -34,13 +35,19 @@ class FullyConnectedTensorProduct(o3.FullyConnectedTensorProduct, TensorProduct)
 def convert(model: Module) -> Module:
     """Have every `e3nn.o3.TensorProduct` in `model` run on the server, and return `model`.
 
-    A subclass with a `forward` of its own keeps that, and its `super().forward` is ours.
+    A subclass with a `forward` of its own keeps that, and its `super().forward` is ours. If any
+    product is refused, none is converted.
     """
-    for module in model.modules():
+    found = []
+    for name, module in model.named_modules():
+        if isinstance(module, o3.TensorProduct) and not isinstance(module, TensorProduct):
+            try:
+                found.append((module, _descriptors.TensorProduct.from_e3nn(module)))
+            except Error as error:
+                raise type(error)(f"{name or 'model'} ({type(module).__name__}): {error}") from None
+    for module, descriptor in found:
         kind: Any = type(module)
-        if issubclass(kind, o3.TensorProduct) and not issubclass(kind, TensorProduct):
-            module.descriptor = _descriptors.TensorProduct.from_e3nn(module)
-            module.__class__ = _counterpart(kind)
+        module.descriptor, module.__class__ = descriptor, _counterpart(kind)
     return model
 
 

@@ -328,6 +328,15 @@ def test_a_stand_in_loads_e3nns_weights_and_trains_alike():
 
 
 @pytest.mark.usefixtures("default")
+def test_a_refused_product_is_named_and_leaves_the_model_unconverted():
+    model = torch.nn.ModuleDict(
+        {"a": o3.FullTensorProduct("1o", "1o"), "b": o3.TensorSquare("2x1o")}
+    )
+    with pytest.raises(kw.Unimplemented, match=r"^b \(TensorSquare\): .*u<v"):
+        stand_ins.convert(model)
+    assert type(model["a"]) is o3.FullTensorProduct
+
+
 def test_a_converted_model_keeps_its_results_and_gains_the_convolution():
     instructions = [(0, 0, 0, "uvu", True)]
     theirs = torch.nn.ModuleList(
