@@ -85,6 +85,21 @@ def test_options_may_be_saved_beside_arrays_and_flags_may_come_anywhere(command)
             command(line)
 
 
+def test_a_list_of_arrays_is_files_with_commas(command):
+    np.save("a,b.npy", TABLE)
+    np.savez("twice.npz", x=2 * TABLE)
+    for line, expected in {
+        "stack table.npy,twice.npz:x,twice.npz axis=1": np.stack([TABLE, *[2 * TABLE] * 2], 1),
+        "concatenate arrays=table.npy,table.npy": np.concatenate([TABLE] * 2),
+        "gather_reduce_tables table.npy, indices.npy, reduce=mean": MEANS,
+        "gather_reduce a,b.npy indices.npy reduce=mean": MEANS,
+    }.items():
+        assert command(f"run {line} -o out.npz")[0] == 0
+        np.testing.assert_allclose(np.load("out.npz")["arr_0"], expected)
+    status, _, errors = command("run stack table.npy table.npy -o out.npy")
+    assert (status, "arrays is a list of arrays, such as A.npy,B.npy" in errors) == (1, True)
+
+
 def test_a_value_of_the_wrong_kind_gets_a_message(command):
     for line in (
         "tensor_product table.npy table.npy table.npy",

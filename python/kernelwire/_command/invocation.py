@@ -20,6 +20,8 @@ from kernelwire._options import options_of, with_plain_options
 
 _KEYWORD = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _MEMBER = re.compile(r"(.*\.npz):(.+)", re.IGNORECASE | re.DOTALL)
+# Such as `a.npy,b.npz:x`, or `a.npy,` for one.
+_LIST = re.compile(r"(?=.*,)([^,]*\.np(y|z|z:[^,]+)(,|$))+", re.IGNORECASE)
 # A word such as `mean` or `bottom_right` is an option's value. Anything else was meant as a file.
 _FILE = re.compile(r".*(/|\.[A-Za-z]\w*$)")
 
@@ -39,7 +41,7 @@ class Invocation:
         for word in words:
             if keyword := _KEYWORD.fullmatch(word):
                 self._name(keyword[1], self._value(keyword[2]))
-            elif word.lower().endswith(".npz"):
+            elif word.lower().endswith(".npz") and not _LIST.fullmatch(word):
                 for name, array in files.read_archive(Path(word)).items():
                     self._from_archive(name, self._noted(array, f"{word}:{name}"))
             else:
@@ -79,6 +81,8 @@ class Invocation:
 
     def _value(self, text: str) -> Any:
         lower, path = text.lower(), Path(text)
+        if _LIST.fullmatch(text):
+            return [self._value(each) for each in text.removesuffix(",").split(",")]
         if lower.endswith(".npy"):
             return self._noted(files.read_array(path), text)
         if member := _MEMBER.fullmatch(text):
@@ -122,9 +126,21 @@ class Invocation:
         except TypeError as error:
             given = "".join(f"\n  {file}" for file in self._files.values())
             raise InvalidArgument(f"{usage}: {error}{given}") from None
+        for parameter in own:
+            value = bound.arguments.get(parameter.name)
+            if isinstance(value, np.ndarray) and _takes_tensors(parameter):
+                raise InvalidArgument(
+                    f"{parameter.name} is a list of arrays, such as A.npy,B.npy or A.npy, with its "
+                    f"comma, but has one array{self._origin(value)}"
+                )
         return [
             (name, self._files[id(each)])
             for name, value in bound.arguments.items()
-            for each in (value if isinstance(value, tuple) else (value,))
+            for each in (value if isinstance(value, tuple | list) else (value,))
             if id(each) in self._files
         ]
+
+
+def _takes_tensors(parameter: inspect.Parameter) -> bool:
+    annotation = str(parameter.annotation)
+    return annotation.startswith("collections.abc.Sequence[") and "RemoteTensor" in annotation
