@@ -46,7 +46,7 @@ ABSL_FLAG(bool, portable_kernels, false,
           "Use only what compute capability 8.0 has, even on a later card.");
 ABSL_FLAG(int, cpu_threads, 0, "Threads of the CPU back end. 0 takes one for each core.");
 ABSL_FLAG(int, streams, 4, "How many jobs, or batches of small jobs, are on the device at once.");
-ABSL_FLAG(int64_t, poll_microseconds, 1000,
+ABSL_FLAG(int64_t, poll_microseconds, 2000,
           "How long the CUDA back end polls for the next job before it sleeps.");
 
 ABSL_FLAG(int64_t, device_memory_mib, 0,
