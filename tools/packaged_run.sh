@@ -25,7 +25,7 @@ case "$command" in
       # It is slow, so it keeps to the kernels whose warps hand stages of shared memory round.
       chosen="cuda and attention"
     else
-      # The soak's 64 clients are too much for the checker.
+      # Under the checker, the soak's server hangs on the driver's locks.
       chosen="cuda and not soak"
       "${check[@]}" bin/kernel_tests --gtest_brief=1 --gtest_filter='*/cuda*'
     fi
