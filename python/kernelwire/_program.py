@@ -24,7 +24,7 @@ from kernelwire._recipes import ArrayRecipe, Recipe
 from kernelwire._recording import Recording
 from kernelwire._replica import Replica
 from kernelwire._rpc import Deadline
-from kernelwire._trace import Trace
+from kernelwire._trace import Trace, parameter_name
 from kernelwire._traced import TRACING
 from kernelwire._values import Donated, RemoteTensor
 from kernelwire.v1 import job_pb2, service_pb2
@@ -67,7 +67,7 @@ class _Traced:
 
     def replay(self, trace: Trace, tensors: list[Any]) -> Any:
         """Add the steps to another trace, and return the function's result there."""
-        parameters = [f"parameter{position}" for position in range(len(tensors))]
+        parameters = [parameter_name(position) for position in range(len(tensors))]
         captured = {
             name: source.array if isinstance(source, _Captured) else source
             for name, source in self.captured.items()
@@ -259,7 +259,7 @@ def _key_of(leaf: Any) -> Hashable:
 def _job_of(traced: _Traced, tensors: list[_Tensor]) -> Job:
     job = Job()
     job._program, job._lines, job._kept = traced.recipe, traced.lines, traced.kept
-    named = {f"parameter{position}": each for position, each in enumerate(tensors)}
+    named = {parameter_name(position): each for position, each in enumerate(tensors)}
     job._inputs = {name: each.source for name, each in named.items()} | traced.captured
     job._weak = frozenset(name for name, each in named.items() if each.weak)
     job._donated = frozenset(name for name, each in named.items() if each.donated)

@@ -1,5 +1,6 @@
 """One run of a Python function, whose steps other traces repeat."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -32,7 +33,7 @@ class Recording:
         }
         return cls(list(trace._parameters), captured, trace._steps, trace._lines, names)
 
-    @property
+    @functools.cached_property
     def step_count(self) -> int:
         """With those inside loops."""
         return _count(self.steps)

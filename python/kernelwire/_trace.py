@@ -26,6 +26,11 @@ Type = tuple[np.dtype[Any], tuple[int, ...]]
 _PLAIN = (int, float, complex, str, bytes, list, np.generic, np.dtype, type(None))
 
 
+def parameter_name(position: int) -> str:
+    """Return the name that a trace gives its parameter at this position."""
+    return f"parameter{position}"
+
+
 class Trace(Job):
     """It asks the server for a value's type if the function wants to know that."""
 
@@ -42,7 +47,7 @@ class Trace(Job):
 
     def parameter(self, kind: Type, weak: bool, dynamic: frozenset[int]) -> Value:
         """Add a value that each call brings."""
-        name = f"parameter{len(self._parameters)}"
+        name = parameter_name(len(self._parameters))
         self._parameters[name] = kind
         if weak:
             self._weak |= {name}
