@@ -77,24 +77,29 @@ def carries_a_tuple(x, y):
         y = pair[0]
 
 
-def counts_in_a_list(x, y):
-    seen = []
-    for _ in range(COUNT):  # here
-        seen.append(1)
-    y = x + len(seen)
+def looks_up_its_counter(x, y):
+    for i in range(COUNT):
+        y += x * {0: 5}.get(i, 1)  # here
 
 
-def draws_from_an_iterator(x, y):
-    numbers = iter(range(100))
-    for _ in range(9):  # here
-        y += x * next(numbers)
+def leaks_over_a_global(x, y):
+    for _ in range(COUNT):
+        X = x  # noqa: N806
+    y = X  # here
 
 
-def collects_tiles(x, y):
-    parts = {"all": [x]}
-    for _ in range(COUNT):  # here
-        parts["all"].insert(0, parts["all"].pop() + 1)
-    y = parts["all"][0]
+def reads_an_inner_counter_early(x, y):
+    j = 5
+    for _ in range(COUNT):
+        y += x * j  # here
+        for j in range(2):
+            y += j
+
+
+def assigns_in_an_expression(x, y):
+    scale = 1
+    y = x * (scale := 2)  # here
+    y += scale
 
 
 @pytest.mark.parametrize(
@@ -107,9 +112,10 @@ def collects_tiles(x, y):
         (slices, "takes only `:`"),
         (leaks, "'z' is not defined"),
         (carries_a_tuple, "changes pair"),
-        (counts_in_a_list, "changes seen"),
-        (draws_from_an_iterator, "cannot draw from numbers"),
-        (collects_tiles, "changes parts"),
+        (looks_up_its_counter, "not known until the kernel runs"),
+        (leaks_over_a_global, "'X' is not defined"),
+        (reads_an_inner_counter_early, "'j' is not defined"),
+        (assigns_in_an_expression, "not with `:=`"),
     ],
 )
 def test_a_mistake_in_an_application_names_its_line(application, message):

@@ -1,6 +1,7 @@
 """An arrangement and an application as one message, and the step that calls it."""
 
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from kernelwire.tile._symbols import RECORDER
 from kernelwire.tile._tensors import Source, Tensor
 from kernelwire.tile._tiles import Part, Recorder
 from kernelwire.v1 import job_pb2, tile_pb2
+
+# A prime, so that state which repeats every 2, 3 or 4 passes shows.
+_REHEARSALS = 7
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Kernel:
         if not self._stored:
             raise InvalidArgument(f"{application.__name__} assigns to none of its parameters")
         self._message = self._record(sources, self._stored).message
+        # A body that steps a Python counter, say, would be recorded with its first value alone.
+        _expect_same(self._message, self._record(sources, self._stored, _REHEARSALS).message)
 
     def save(self, path: str | os.PathLike[str], /, *tensors: Any, **keywords: Any) -> None:
         """Write a call to a file, for the server's `--export_kernel` and `--precompile`.
@@ -64,8 +70,10 @@ class Kernel:
                 program.parameters.add(name=step.inputs[-1], type=kind, weak=is_weak(each))
         Path(path).write_bytes(program.SerializeToString())
 
-    def _record(self, sources: Sequence[Source], changing: frozenset[int]) -> Recorder:
-        recorder = Recorder(sources, changing)
+    def _record(
+        self, sources: Sequence[Source], changing: frozenset[int], rehearsals: int = 0
+    ) -> Recorder:
+        recorder = Recorder(sources, changing, rehearsals)
         by_source = {each.source: each for each in self.arranged}
         for source in sources:
             _write_tensor(by_source[source], recorder)
@@ -100,6 +108,18 @@ class Kernel:
         if keywords:
             raise InvalidArgument(f"the kernel has no symbol {min(keywords)!r}")
         return step
+
+
+def _expect_same(first: tile_pb2.TileKernel, second: tile_pb2.TileKernel) -> None:
+    if first.SerializeToString() == second.SerializeToString():  # As bytes, NaN equals NaN.
+        return
+    pairs = itertools.zip_longest(first.instructions, second.instructions)
+    origins = ((a or b).origin for a, b in pairs if str(a) != str(b))
+    place = next((f'at "{origin}": ' for origin in origins), "")
+    raise InvalidArgument(
+        f"{place}the application differs each time that it or a loop's body is traced; it must "
+        "not depend on random numbers, or on a Python object that it changes"
+    )
 
 
 def _write_tensor(tensor: Tensor, recorder: Recorder) -> None:

@@ -4,11 +4,10 @@ import ast
 import functools
 import inspect
 import operator
-import random
+import sys
 import textwrap
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -22,23 +21,23 @@ from kernelwire.tile._tiles import Part, Tile, pinned
 
 # A loop of a known count up to this is unrolled, and its counter is a Python int.
 _MAX_UNROLLED = 8
-# Their state changes as they are read.
-_ADVANCING = Iterator, random.Random, np.random.Generator, np.random.RandomState
+# Their functions run as plain Python, even when they are given a tile.
+_LIBRARIES = sys.stdlib_module_names | {"kernelwire", "numpy"}
 
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.MatMult: operator.matmul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
+    ast.Add: operator.iadd,
+    ast.Sub: operator.isub,
+    ast.Mult: operator.imul,
+    ast.MatMult: operator.imatmul,
+    ast.Div: operator.itruediv,
+    ast.FloorDiv: operator.ifloordiv,
+    ast.Mod: operator.imod,
+    ast.Pow: operator.ipow,
+    ast.BitAnd: operator.iand,
+    ast.BitOr: operator.ior,
+    ast.BitXor: operator.ixor,
+    ast.LShift: operator.ilshift,
+    ast.RShift: operator.irshift,
 }
 
 
@@ -73,7 +72,7 @@ def run(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if not isinstance(function, FunctionType):
         raise InvalidArgument(f"an application is a function, not a {type(function).__name__}")
     with reading(function.__name__):
-        bound = inspect.signature(function).bind(*arguments, **keywords)
+        bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
     bound.apply_defaults()
     origin = recorder().origin
     try:
@@ -88,10 +87,16 @@ def run(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
 def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """Make a call that an application has. The user's own functions of tiles are applications."""
     function = getattr(function, "application", function)
+    if isinstance(function, functools.partial):
+        return _call(function.func, *function.args, *arguments, **function.keywords | keywords)
+    if isinstance(function, MethodType):
+        return _call(function.__func__, function.__self__, *arguments, **keywords)
+    if isinstance(inspect.getattr_static(type(function), "__call__", None), FunctionType):
+        return _call(type(function).__call__, function, *arguments, **keywords)
     if (
         isinstance(function, FunctionType)
         and function.__name__ != "<lambda>"
-        and not (function.__module__ or "").startswith(("kernelwire.", "numpy"))
+        and (function.__module__ or "").partition(".")[0] not in _LIBRARIES
         and any(isinstance(each, Operand) for each in (*arguments, *keywords.values()))
     ):
         return run(function, *arguments, **keywords)
@@ -101,9 +106,14 @@ def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
 class _Frame:
     def __init__(self, function: FunctionType, arguments: dict[str, Any]) -> None:
         self._code = function.__code__
-        self._globals = {**function.__globals__, "__call__": _call}
-        self._globals.update(inspect.getclosurevars(function).nonlocals)
-        self._locals = arguments
+        outer = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+        own = set().union(*map(_assigned, _body(self._code)))
+        # One dictionary throughout, so that a lambda sees later assignments, as in Python.
+        self._scope = {name: value for name, value in outer.items() if name not in own}
+        self._scope.update(arguments, __call__=_call)
+        if "__class__" in outer:  # A bare super() would look for these in the function's frame.
+            implied = outer["__class__"], next(iter(arguments.values()), None)
+            self._scope["super"] = lambda *given: super(*(given or implied))
         # To assign to one of these is to store.
         self._parts = {name for name, value in arguments.items() if isinstance(value, Part)}
         self._loops = 0
@@ -120,8 +130,10 @@ class _Frame:
                 raise InvalidArgument(f"{error}\n{line}") from error
 
     def _evaluate(self, expression: ast.expr) -> Any:
+        if any(isinstance(each, ast.NamedExpr) for each in ast.walk(expression)):
+            raise InvalidArgument("an application assigns with `=`, not with `:=`")
         code = compile(ast.Expression(expression), self._code.co_filename, "eval")
-        return eval(code, self._globals | self._locals)
+        return eval(code, self._scope)
 
     def _execute(self, statement: ast.stmt) -> None:
         match statement:
@@ -165,9 +177,9 @@ class _Frame:
     def _assign(self, target: ast.expr, value: Any) -> None:
         match target:
             case ast.Name(name) if name in self._parts:
-                self._locals[name]._store(value)
+                self._scope[name]._store(value)
             case ast.Name(name):
-                self._locals[name] = value
+                self._scope[name] = value
             case ast.Tuple(targets) | ast.List(targets):
                 for each, item in zip(targets, value, strict=True):
                     self._assign(each, item)
@@ -198,13 +210,13 @@ class _Frame:
         """Record a loop. It carries the variables that exist before it and that it assigns to."""
         trace, origin = recorder(), recorder().origin
         assigned = _assigned(loop) - self._parts
-        inner = (each for each in ast.walk(loop) if isinstance(each, ast.For | ast.comprehension))
-        counters = {name for each in inner for name in _assigned(each.target)}
-        names = sorted((assigned - counters) & self._locals.keys())
+        loops = (each for each in ast.walk(loop) if isinstance(each, ast.For))
+        self._forget({name for each in loops for name in _assigned(each.target)} - self._parts)
+        names = sorted(assigned & self._scope.keys())
         for name in names:
-            if not isinstance(self._locals[name], Operand | int | float | np.generic):
+            if not isinstance(self._scope[name], Operand | int | float | np.generic):
                 raise InvalidArgument(f"the loop changes {name}, which must be a tile or a number")
-        tiles = [trace.tile(self._locals[name]) for name in names]
+        tiles = [trace.tile(self._scope[name]) for name in names]
         first = [Tile(each._node(), each.shape) for each in tiles]
         trace.blocks.append([])
         counter: Any = Tile(trace.emit(loop=trace.size(formula_of(count))), ())
@@ -212,45 +224,44 @@ class _Frame:
             name: Tile(trace.emit([each], carry=True), each.shape)
             for name, each in zip(names, first, strict=True)
         }
-        self._locals.update(carried)
+        self._scope.update(carried)
         if (formula_of(start), formula_of(step)) != (0, 1):
             counter = counter * step + start
         self._assign(loop.target, counter)
-        self._run_once(loop)
+        self._trace_body(loop)
         trace.origin = origin
-        trace.emit([self._locals[name] for name in names], end=True)
+        trace.emit([self._scope[name] for name in names], end=True)
         body = trace.blocks.pop()
         trace.blocks[-1] += body
-        self._locals = {k: v for k, v in self._locals.items() if k not in assigned} | carried
+        self._forget(assigned)
+        self._scope.update(carried)
 
-    def _run_once(self, loop: ast.For) -> None:
-        """Trace a counted loop's body, which therefore must not change a list or its like."""
-        scope = self._globals | self._locals
-        used = {node.id for node in ast.walk(loop) if isinstance(node, ast.Name)} & scope.keys()
-        before = {name: _contents(scope[name]) for name in sorted(used)}
-        for name, contents in before.items():
-            if any(isinstance(each, _ADVANCING) for each in (scope[name], *contents)):
-                raise InvalidArgument(f"the loop's body is traced once, so cannot draw from {name}")
+    def _trace_body(self, loop: ast.For) -> None:
+        """Record a counted loop's body once, after any rehearsals, which leave no instructions."""
+        trace, scope = recorder(), dict(self._scope)
+        start, rehearsals = len(trace.blocks[-1]), trace.rehearsals
         self._loops += 1
+        trace.rehearsals = 0  # Or inner loops would multiply them.
+        for _ in range(rehearsals):
+            self.run(loop.body)
+            del trace.blocks[-1][start:]
+            self._scope.clear()
+            self._scope.update(scope)
+        trace.rehearsals = rehearsals
         self.run(loop.body)
         self._loops -= 1
-        for name, contents in before.items():
-            if list(map(id, _contents(scope[name]))) != list(map(id, contents)):
-                raise InvalidArgument(f"the loop changes {name}, which must be a tile or a number")
 
-
-def _contents(value: Any) -> list[Any]:
-    """Return all that a collection holds, at any depth."""
-    if isinstance(value, dict):
-        return _contents([*value, *value.values()])
-    if not isinstance(value, list | tuple | set | deque):
-        return []
-    return [item for each in value for item in (each, *_contents(each))]
+    def _forget(self, names: set[str]) -> None:
+        for name in names:
+            self._scope.pop(name, None)
 
 
 def _assigned(tree: ast.AST) -> set[str]:
-    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
-    return {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    """Return the variables that a statement assigns to. A comprehension's are its own."""
+    if isinstance(tree, ast.Name) and isinstance(tree.ctx, ast.Store):
+        return {tree.id}
+    inner = (each for each in ast.iter_child_nodes(tree) if not isinstance(each, ast.comprehension))
+    return set().union(*map(_assigned, inner))
 
 
 def _snapshot(value: Any) -> Any:

@@ -27,12 +27,16 @@ class Node:
 class Recorder:
     """Builds a kernel's message while its application runs."""
 
-    def __init__(self, sources: Sequence[Source], changing: frozenset[int]) -> None:
+    def __init__(
+        self, sources: Sequence[Source], changing: frozenset[int], rehearsals: int
+    ) -> None:
         self.message = tile_pb2.TileKernel()
         self.sources = sources
         # The tensors that are taken to be stored to, and so are loaded anew for each use.
         self.changing = changing
         self.stored: set[int] = set()
+        # How many times a counted loop's body runs before the time that is recorded.
+        self.rehearsals = rehearsals
         # The kernel's instructions, and then each open loop's.
         self.blocks: list[list[Node]] = [[]]
         self.origin = ""
@@ -82,6 +86,11 @@ class Recorder:
         """Put the instructions into the message."""
         numbers = {node: number for number, node in enumerate(self.blocks[0])}
         for node in self.blocks[0]:
+            if not all(each in numbers for each in node.arguments):
+                raise InvalidArgument(
+                    f'at "{node.message.origin}": a Python object has kept a tile from an earlier '
+                    "pass of a loop, or from an earlier tracing; carry it in a variable"
+                )
             node.message.arguments.extend(numbers[each] for each in node.arguments)
             self.message.instructions.append(node.message)
 
@@ -113,6 +122,9 @@ class DTypeOf:
 
 class Tile(Operand):
     """A value in an application: a small array, with NumPy's broadcasting and dtypes."""
+
+    # A set or a dict would silently find that a loop's counter equals none of its keys.
+    __hash__ = Operand._refuse
 
     def __init__(self, node: Node, shape: Sequence[Any]) -> None:
         self._known: Node | None = node
