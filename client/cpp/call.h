@@ -96,6 +96,10 @@ struct Call {
   std::set<std::string> lost_on;
   // The replicas that lacked the memory for it.
   std::set<const Replica*> too_full;
+  // Whether the current attempt went without waiting for the release of dropped tensors.
+  bool may_overtake = false;
+  // The replicas where such an attempt lacked memory, so that the next must wait.
+  std::set<const Replica*> flush_on;
 
  private:
   bool joined_ = false;

@@ -42,6 +42,8 @@ class Leases {
   void Flush();
   // The same, but only if much memory is waiting, which the next call may need.
   void MakeRoom();
+  // Whether a call that is sent now could overtake the release of some memory.
+  bool Releasing() const { return state_->dropped_bytes > 0; }
 
  private:
   // What the handles' deleters share with the thread. They may outlive the connection.

@@ -68,10 +68,17 @@ Session::~Session() {
 
 absl::Status Session::OnHome(const std::function<absl::Status(Replica&)>& attempt,
                              Deadline deadline, const std::string& handle) {
+  bool flushed = false;
   for (Backoff backoff;;) {
     const std::shared_ptr<Replica> replica = servers_->Holder(handle);
     replica->leases().MakeRoom();
+    const bool may_overtake = !flushed && replica->leases().Releasing();
     absl::Status status = Noted(*replica, attempt(*replica));
+    if (may_overtake && LacksMemory(status)) {
+      replica->leases().Flush();
+      flushed = true;
+      continue;
+    }
     if (!MayRetry(status, /*repeatable=*/true)) return status;
     const std::optional<Seconds> pause = backoff.Pause(options_.retry_time, deadline);
     if (!pause.has_value()) return status;
@@ -254,7 +261,11 @@ absl::Status Session::Place(Call& call) {
                                             : servers_->Holder(*call.arguments.front());
     call.Join();
   }
-  call.replica->leases().MakeRoom();
+  Leases& leases = call.replica->leases();
+  const bool flush = call.flush_on.contains(call.replica.get());
+  if (flush) leases.Flush();
+  leases.MakeRoom();
+  call.may_overtake = !flush && leases.Releasing();
   // gRPC watches a connection only during calls. If it has broken since the last, a job that must
   // not run twice would be lost in it, with no way to tell that it never arrived.
   if (options_.retry_time > Seconds(0) && !call.Repeatable() && call.replica->IsQuiet()) {
@@ -345,6 +356,10 @@ absl::StatusOr<Seconds> Session::PauseAfter(Call& call, const absl::Status& fail
   call.Leave();
   absl::Status status = Noted(*call.replica, failure);
   if (sent && absl::IsNotFound(status) && call.SuspectARestart(status)) return Seconds(0);
+  if (LacksMemory(status) && call.may_overtake) {
+    call.flush_on.insert(call.replica.get());
+    return Seconds(0);
+  }
   if (LacksMemory(status) && call.Stateless() && options_.retry_time > Seconds(0)) {
     call.too_full.insert(call.replica.get());
     const auto untried = [&](const auto& other) { return !call.too_full.contains(other.get()); };

@@ -33,6 +33,10 @@ class Call:
     """Where an attempt was sent and never answered."""
     too_full: frozenset[Replica] = frozenset()
     """The replicas that lacked the memory for it."""
+    released = 0
+    """The replica's count of released handles when the current attempt began."""
+    flush_on: frozenset[Replica] = frozenset()
+    """The replicas where an attempt overtook a release and lacked memory, so the next waits."""
     backoff: Backoff | None = None
     _not_found: NotFound | None = None
     _suspicions = 0

@@ -116,15 +116,19 @@ class Client:
         `replica.rpcs`, and passes any new handle to `replica.hold`.
         """
         self.refuse_if_inherited()
-        backoff = None
+        backoff, flush = None, False
         while True:
             replica = self.servers.holder(handle)
-            self._make_ready(replica)
+            self._make_ready(replica, flush)
+            released = replica.leases.released
             try:
                 with translated():
                     return attempt(replica)
             except Error as failure:
                 error = self._noted(replica, failure)
+                if lacks_memory(error) and not flush and replica.leases.overtaken(released):
+                    flush = True
+                    continue
                 backoff = backoff or Backoff(self.retries, deadline)
                 pause = backoff.pause() if self.retries.allows(error, repeatable=True) else None
                 if pause is None:
@@ -287,10 +291,12 @@ class Client:
             call.replica = replica
             # Were such a job lost in a broken connection, none could tell that it never arrived.
             check = not call.repeatable and self.retries.outlasts_a_server and replica.is_quiet()
-            if not wait and (check or replica.leases.room_to_make() or not call.is_supplied()):
+            flush = replica in call.flush_on or replica.leases.room_to_make()
+            if not wait and (check or flush or not call.is_supplied()):
                 return False
             try:
-                self._make_ready(replica)
+                self._make_ready(replica, flush)
+                call.released = replica.leases.released
                 if check:
                     replica.describe(call.deadline.left())
                 if call.needs:
@@ -342,6 +348,13 @@ class Client:
         error = self._noted(call.replica, error)
         if sent and isinstance(error, NotFound) and call.suspect_a_restart(error):
             return 0
+        if (
+            lacks_memory(error)
+            and call.replica not in call.flush_on
+            and call.replica.leases.overtaken(call.released)
+        ):
+            call.flush_on |= {call.replica}
+            return 0
         if lacks_memory(error) and call.stateless and self.retries.seconds > 0:
             call.too_full |= {call.replica}
             if not call.too_full.issuperset(self.servers.serving()):
@@ -369,11 +382,11 @@ class Client:
         replica.calls.add(call)
         return replica
 
-    def _make_ready(self, replica: Replica) -> None:
-        """Return once the memory of dropped tensors is free."""
+    def _make_ready(self, replica: Replica, flush: bool) -> None:
+        """Return once the memory of large dropped tensors is free, or with `flush` that of all."""
         if self.closed.is_set():
             raise Cancelled("the connection is closed")
-        if replica.leases.room_to_make():
+        if flush or replica.leases.room_to_make():
             replica.leases.flush()
 
     def _noted(self, replica: Replica, error: Error) -> Error:

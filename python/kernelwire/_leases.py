@@ -43,11 +43,14 @@ class Leases:
         self._held: set[str] = set()
         self._dropped: deque[str] = deque()
         # Until they are released, and not merely until a flush has taken them.
+        self._unreleased: set[str] = set()
         self._large_dropped: set[str] = set()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         # The garbage collector may close the connection on a thread that holds this.
         self._sending = threading.RLock()
         self._closed = False
+        self.released = 0
+        """How many handles the server has released."""
         threading.Thread(target=self._keep, name="kernelwire-leases", daemon=True).start()
 
     def set_duration(self, lease_seconds: float) -> None:
@@ -69,6 +72,7 @@ class Leases:
         """Release a handle soon. It takes no lock, since a destructor calls it."""
         if nbytes >= _LARGE_BYTES:
             self._large_dropped.add(handle)
+        self._unreleased.add(handle)
         self._dropped.append(handle)
         self._wake.put(None)
 
@@ -78,7 +82,13 @@ class Leases:
             handles = [self._dropped.popleft() for _ in range(len(self._dropped))]
             self._held.difference_update(handles)
             self._send(self._rpcs.release, service_pb2.ReleaseRequest, handles)
+            self.released += len(handles)
             self._large_dropped.difference_update(handles)
+            self._unreleased.difference_update(handles)
+
+    def overtaken(self, released: int) -> bool:
+        """Say whether a call may have overtaken a release, given `released` from before it."""
+        return bool(self._unreleased) or self.released != released
 
     def room_to_make(self) -> bool:
         """Say whether much memory is waiting to be released."""

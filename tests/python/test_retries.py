@@ -233,6 +233,27 @@ def test_memory_that_tensors_hold_is_not_waited_for(flag):
         assert call().shape == (1000, 1024)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_call_that_overtakes_a_release_gets_that_memory(way, monkeypatch):
+    with kw.local("--device_memory_mib=6", device="cpu", retry_seconds=0) as gpu:
+        rpcs = gpu._client.servers.only.rpcs
+        release = rpcs.release
+
+        def slow_release(*arguments, **options):
+            time.sleep(0.1)
+            return release(*arguments, **options)
+
+        monkeypatch.setattr(rpcs, "release", slow_release)
+        # Each of these takes 4 MiB, which it drops at once.
+        row, indices = LARGE[:1, :1024], np.zeros((1024, 1), np.int32)
+        expected = row.repeat(1024, 0)
+        np.testing.assert_array_equal(way(gpu, "gather_reduce", row, indices), expected)
+        assert way(gpu, "gather_reduce", expected, indices[:1]).shape == row.shape
+        assert way(gpu, "gather_reduce", row, indices, keep=True).shape == expected.shape
+        np.testing.assert_array_equal(way(gpu, "gather_reduce", row, indices), expected)
+        np.testing.assert_array_equal(gpu.put(expected).numpy(), expected)
+
+
 def test_a_private_server_that_has_died_is_not_waited_for():
     with kw.local(device="cpu", retry_seconds=1e9) as gpu:
         gpu.server.process.kill()

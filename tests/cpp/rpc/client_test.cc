@@ -126,6 +126,24 @@ TEST_F(ClientTest, ErrorsKeepTheirCodeMessageAndWhetherToRetry) {
   EXPECT_TRUE(client::IsRetryable(refusal));
 }
 
+TEST_F(ClientTest, ACallThatOvertakesAReleaseGetsThatMemory) {
+  const std::vector<float> zeros(62 * kMiB / sizeof(float));
+  const client::RemoteTensor blocker = *gpu_.Put(ArrayView::Of(zeros, {std::ssize(zeros)}));
+  // One of these fits beside the blocker, and two do not.
+  constexpr int64_t kRows = 640;
+  constexpr int64_t kWidth = 512;
+  const std::vector<float> array(kRows * kWidth);
+  const std::vector<float> row(kWidth);
+  const std::vector<int32_t> indices(kRows);
+  client::Job job;
+  job.Keep(job.Add(v1::GatherReduce(),
+                   {ArrayView::Of(row, {1, kWidth}), ArrayView::Of(indices, {kRows, 1})}));
+  for (int i = 0; i < 50; ++i) {
+    ASSERT_THAT(gpu_.Run(job), IsOk());
+    ASSERT_THAT(gpu_.Put(ArrayView::Of(array, {kRows, kWidth})), IsOk());
+  }
+}
+
 TEST_F(ClientTest, AStoppedServerIsUnavailable) {
   ASSERT_THAT(gpu_.Run(Sleep(0)), IsOk());
   ASSERT_THAT(gpu_.Submit(Sleep(0)).Get(), IsOk());
