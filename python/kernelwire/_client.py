@@ -119,7 +119,7 @@ class Client:
         backoff, flush = None, False
         while True:
             replica = self.servers.holder(handle)
-            self._make_ready(replica, flush)
+            self._make_ready(replica, flush or replica.leases.room_to_make())
             released = replica.leases.released
             try:
                 with translated():
@@ -383,10 +383,10 @@ class Client:
         return replica
 
     def _make_ready(self, replica: Replica, flush: bool) -> None:
-        """Return once the memory of large dropped tensors is free, or with `flush` that of all."""
+        """Raise if closed. With `flush`, return once the memory of dropped tensors is free."""
         if self.closed.is_set():
             raise Cancelled("the connection is closed")
-        if flush or replica.leases.room_to_make():
+        if flush:
             replica.leases.flush()
 
     def _noted(self, replica: Replica, error: Error) -> Error:
