@@ -2,6 +2,8 @@
 
 #include <google/protobuf/text_format.h>
 
+#include <thread>
+
 #include "server/engine/engine.h"
 
 namespace kernelwire {
@@ -20,6 +22,15 @@ FutureResponse Submit(Engine& engine, v1::RunRequest request, uint64_t* id) {
       [promise](absl::StatusOr<v1::RunResponse> result) { promise->set_value(std::move(result)); });
   if (id != nullptr) *id = ticket.id;
   return future;
+}
+
+bool Eventually(const std::function<bool()>& condition) {
+  const auto give_up = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > give_up) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return true;
 }
 
 }  // namespace kernelwire

@@ -1,6 +1,7 @@
 // Builders and matchers that the C++ tests share.
 #pragma once
 
+#include <functional>
 #include <future>
 #include <string>
 #include <vector>
@@ -38,6 +39,9 @@ using FutureResponse = std::future<absl::StatusOr<v1::RunResponse>>;
 
 // As the default tenant. `id`, if given, receives the job's.
 FutureResponse Submit(Engine& engine, v1::RunRequest request, uint64_t* id = nullptr);
+
+// Asks until `condition` holds. False if it has not within a minute.
+bool Eventually(const std::function<bool()>& condition);
 
 inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename T>

@@ -202,14 +202,24 @@ TEST_F(EngineTest, ALostDeviceFailsItsJobsAndRefusesNewOnes) {
 }
 
 TEST_F(EngineTest, APollingExecutorRunsAnErrandAndThenTheJobThatItSubmitted) {
-  Engine& engine = Start({.streams = 2, .scheduler = {.poll_time = std::chrono::seconds(60)}});
+  std::thread::id ran_errand;
+  std::thread::id ran_job;
+  device_.on_wait = [&] {
+    ran_job = std::this_thread::get_id();
+    return absl::OkStatus();
+  };
+  // One stream: a second executor could take the job that ends the polling, and both then sleep.
+  Engine& engine = Start({.streams = 1, .scheduler = {.poll_time = std::chrono::hours(1)}});
   for (int32_t row = 0; row < 4; ++row) {
     const auto submitted = std::make_shared<std::promise<FutureResponse>>();
     std::future<FutureResponse> job = submitted->get_future();
-    while (!engine.Offer([&, submitted] { submitted->set_value(Submit(engine, Lookup(row))); })) {
-      std::this_thread::yield();
-    }
+    const auto errand = [&, submitted] {
+      ran_errand = std::this_thread::get_id();
+      submitted->set_value(Submit(engine, Lookup(row)));
+    };
+    ASSERT_TRUE(Eventually([&] { return engine.Offer(errand); }));
     EXPECT_THAT(Returned(job.get()), ElementsAre(10 * row));
+    EXPECT_EQ(ran_errand, ran_job);
   }
 }
 

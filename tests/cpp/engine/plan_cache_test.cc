@@ -49,7 +49,7 @@ TEST_F(PlanCacheTest, ATenantGetsTheNextFreeThreadHoweverManyCompilesAnotherWant
     return absl::OkStatus();
   };
   for (int i = 0; i < kBacklog; ++i) Make(busy_, std::to_string(i));
-  while (device_.plans_made < kThreads) std::this_thread::yield();
+  EXPECT_TRUE(Eventually([&] { return device_.plans_made >= kThreads; }));
   std::future<absl::Status> quick = Make(other_, "quick");
   may_finish_.release();
   EXPECT_EQ(quick.wait_for(60s), std::future_status::ready);

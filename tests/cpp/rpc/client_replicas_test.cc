@@ -48,16 +48,6 @@ struct Node {
   std::unique_ptr<Server> server;
 };
 
-template <typename Condition>
-bool Eventually(Condition condition) {
-  const auto give_up = std::chrono::steady_clock::now() + kPatience;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > give_up) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
-  }
-  return true;
-}
-
 client::Job Sleep(double seconds, bool keep = false) {
   v1::Sleep sleep;
   sleep.set_seconds(seconds);
