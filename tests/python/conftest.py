@@ -6,6 +6,7 @@ fails the tests that would otherwise be skipped.
 
 import contextlib
 import functools
+import gc
 import os
 import shlex
 
@@ -86,6 +87,14 @@ def serve():
     defaults = ["--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--shared_memory_mib=0"]
     with contextlib.ExitStack() as stack:
         yield lambda *flags: stack.enter_context(kw.LocalServer(*defaults, *flags, device="cpu"))
+
+
+@pytest.fixture
+def brief_collections():
+    """For short leases: collecting PyTorch's and JAX's objects holds up renewals for too long."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -138,6 +138,7 @@ def test_a_future_never_sends_an_argument_that_its_caller_has_changed(retry_seco
             assert isinstance(future.exception(), kw.Unavailable)
 
 
+@pytest.mark.usefixtures("brief_collections")
 def test_after_a_restart_old_handles_are_not_found_and_new_settings_are_followed():
     with Node("--shared_memory_mib=64") as node, kw.connect(node.address, **PATIENT) as gpu:
         stale, shared = gpu.put(LARGE), gpu.shared_empty(LARGE.shape)

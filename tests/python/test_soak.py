@@ -26,6 +26,8 @@ from support import eventually, http, metric, process_status
 
 SECONDS = float(os.environ.get("KERNELWIRE_SOAK_SECONDS", "0"))
 CLIENTS, TENANTS, ACTIONS, FEWEST_ROUNDS = 64, 8, 6, 4
+# The clients share one interpreter, so on a busy machine a renewal can take several seconds.
+LEASE = 30
 PRODUCT = tensor_product.AllPaths(*(tensor_product.natural(n, n) for n in (8, 1, 1)))
 
 # Holds a tensor, keeps jobs in flight and says so, and is killed in the middle of an upload.
@@ -169,7 +171,7 @@ def test_a_soak_gets_no_wrong_answer_and_the_server_stays_level(
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     tokens = tmp_path / "tokens"
     tokens.write_text("".join(f"tenant{n} token{n}\n" for n in range(TENANTS)))
-    flags = [f"--token_file={tokens}", "--tenant_memory_mib=256", "--lease_seconds=8"]
+    flags = [f"--token_file={tokens}", "--tenant_memory_mib=256", f"--lease_seconds={LEASE}"]
     server = serve(*flags_for(device, cache_dir), *flags)
     idle_descriptors = descriptors(server)
     done, levels = collections.Counter(), []
@@ -194,7 +196,7 @@ def test_a_soak_gets_no_wrong_answer_and_the_server_stays_level(
             print("MiB, other threads and descriptors:", *levels[-1], dict(names))
 
     for gauge in ("queued_jobs", "running_jobs", "handles", "pool_used_bytes", "derived_bytes"):
-        eventually(lambda gauge=gauge: metric(server, gauge) == 0)
+        eventually(lambda gauge=gauge: metric(server, gauge) == 0, 2 * LEASE)
     print(f"{metric(server, 'jobs_total'):.0f} jobs in {len(levels)} rounds:", dict(done))
     assert len(done) == 9
     assert metric(server, "jobs_total", status="INTERNAL") == 0

@@ -144,6 +144,7 @@ def test_closing_a_connection_releases_its_tensors(start):
         tensor.numpy()
 
 
+@pytest.mark.usefixtures("brief_collections")
 def test_a_live_client_keeps_its_tensors_and_a_dead_ones_expire(start):
     gpu = start("--lease_seconds=1.5")
     mine = gpu.put(TABLE)
