@@ -412,10 +412,10 @@ bool Scheduler::Poll() {
   while (polling_ && clock_() < give_up) std::this_thread::yield();
   // Whoever ended the polling still has the lock, and blocking on it would be a sleep after all.
   while (!mutex_.try_lock()) std::this_thread::yield();
-  polling_ = false;
+  const bool wanted = !polling_.exchange(false);
   has_poller_ = false;
   const std::function<void()> errand = std::exchange(errand_, nullptr);
-  if (errand == nullptr) return false;
+  if (errand == nullptr) return wanted;
   mutex_.unlock();
   on_errand = true;
   errand();

@@ -137,7 +137,7 @@ class Scheduler {
   void Dequeue(const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Remove(Entries::iterator entry, Deferred& deferred) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeExecutor() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Returns whether it ran an errand.
+  // Returns false if the time ran out, and true if a job or an errand came.
   bool Poll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;

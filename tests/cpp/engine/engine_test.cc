@@ -208,7 +208,7 @@ TEST_F(EngineTest, APollingExecutorRunsAnErrandAndThenTheJobThatItSubmitted) {
     ran_job = std::this_thread::get_id();
     return absl::OkStatus();
   };
-  // One stream: a second executor could take the job that ends the polling, and both then sleep.
+  // One stream: a second executor could take the errand's job first.
   Engine& engine = Start({.streams = 1, .scheduler = {.poll_time = std::chrono::hours(1)}});
   for (int32_t row = 0; row < 4; ++row) {
     const auto submitted = std::make_shared<std::promise<FutureResponse>>();

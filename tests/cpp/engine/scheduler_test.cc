@@ -1,7 +1,9 @@
 // The scheduler alone, on a clock that the tests advance.
 #include "server/engine/scheduler.h"
 
+#include <atomic>
 #include <map>
+#include <thread>
 
 #include "kernels/registry/backends.h"
 #include "server/engine/not_run.h"
@@ -291,6 +293,26 @@ TEST_F(SchedulerTest, StoppingSaysWhichJobsNeverRanAndAnswersWaitingTensors) {
   EXPECT_FALSE(IsNotRun(answers_.at(running)));
   EXPECT_TRUE(IsNotRun(answers_.at(waiting)));
   EXPECT_THAT(tensor, Fails(StatusCode::kUnavailable, "lost"));
+}
+
+TEST_F(SchedulerTest, AnExecutorPollsOnAfterAJobThatItDidNotGet) {
+  std::atomic<int> clock_reads = 0;
+  const auto clock = [&] {
+    ++clock_reads;
+    return now_;
+  };
+  Scheduler scheduler({.poll_time = 1s}, clock, pool_, derived_);
+  const std::jthread executor([&] { scheduler.Take(); });
+  EXPECT_TRUE(Eventually([&] { return clock_reads > 1; }));
+  const auto expired = std::make_shared<Job>();
+  expired->tenant = &tenant_;
+  expired->deadline = now_;
+  std::atomic<bool> answered = false;
+  expired->done = [&](const absl::StatusOr<v1::RunResponse>& /*answer*/) { answered = true; };
+  EXPECT_THAT(scheduler.Accept(expired), IsOk());
+  scheduler.MarkReady(*expired);
+  EXPECT_TRUE(Eventually([&] { return answered && scheduler.Offer([] {}); }));
+  scheduler.Stop(absl::CancelledError());
 }
 
 TEST_F(SchedulerTest, ClosingRefusesNewJobsAndLetsAcceptedOnesRun) {
