@@ -46,7 +46,7 @@ class Value(Arithmetic):
             "and the like cannot take it, but the connection's can; an option cannot depend on it"
         )
 
-    __array__ = __bool__ = __float__ = __int__ = __complex__ = _refuse
+    __array__ = __bool__ = __float__ = __int__ = __complex__ = numpy = item = _refuse
 
     def __repr__(self) -> str:
         return f"Value({self.name})"
@@ -125,7 +125,9 @@ class Size(Arithmetic):
     __eq__, __ne__ = _comparison("equal", operator.eq), _comparison("not_equal", operator.ne)
     __lt__, __le__ = _comparison("less", operator.lt), _comparison("less_equal", operator.le)
     __gt__, __ge__ = _comparison("greater", operator.gt), _comparison("greater_equal", operator.ge)
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        return hash(self.__index__())
 
     def __neg__(self) -> Any:
         return 0 - self

@@ -191,6 +191,25 @@ def test_python_never_silently_keeps_a_dynamic_size(gpu):
             program(X[:2])
 
 
+@pytest.mark.parametrize(
+    "factor",
+    [lambda size: 2 if size in {4, 8} else 3, lambda size: {4: 2}.get(size, 3), {4: 2}.__getitem__],
+)
+def test_a_size_that_is_looked_up_is_guarded_or_refused(gpu, factor):
+    program = gpu.program(lambda x: x * factor((x + 1).shape[0]), dynamic="x")
+    np.testing.assert_array_equal(program(np.ones(4)), [2] * 4)
+    with pytest.raises(kw.InvalidArgument, match="choose otherwise"):
+        program(np.ones(5))
+    with pytest.raises(kw.InvalidArgument, match="cannot be a Python int"):
+        gpu.program(lambda x: x * factor(x.shape[0]), dynamic="x")(np.ones(4))
+
+
+@pytest.mark.parametrize("method", ["numpy", "item"])
+def test_fetching_a_traced_value_is_explained(gpu, method):
+    with pytest.raises(kw.InvalidArgument, match="not known while its program is traced"):
+        gpu.program(lambda x: getattr(x, method)())(X)
+
+
 def test_errors_give_the_step_and_the_users_line(gpu):
     @gpu.program
     def function(x, rows):
