@@ -6,6 +6,7 @@ async with await kw.aio.connect("host:50051") as gpu:
 """
 
 import asyncio
+import time
 from collections.abc import Coroutine
 from contextvars import ContextVar
 from typing import Any, Self
@@ -14,9 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from kernelwire import _connection
 from kernelwire._call import Call
+from kernelwire._errors import DeadlineExceeded
 from kernelwire._job import Order
 from kernelwire._leases import Lease
 from kernelwire._reports import ServerInfo, Timing
+from kernelwire._rpc import Deadline
 from kernelwire._runner import Runner
 from kernelwire._values import Progress, RemoteTensor
 
@@ -65,8 +68,16 @@ class Connection(Runner[Coroutine[Any, Any, _connection.Result]]):
         return await asyncio.to_thread(tensor.numpy, out, timeout=timeout, progress=progress)
 
     async def synchronize(self, *, timeout: float | None = None) -> float:
-        """Wait for the jobs in flight; return the seconds taken."""
-        return await asyncio.to_thread(self.blocking.synchronize, timeout=timeout)
+        """Wait for the calls that have begun and the server's jobs; return the seconds taken."""
+        started, deadline = time.perf_counter(), Deadline(timeout)
+        try:
+            async with asyncio.timeout(deadline.left()):
+                for sent in list(self._unsent):
+                    await sent.wait()
+        except TimeoutError:
+            raise DeadlineExceeded("the timeout passed") from None
+        await asyncio.to_thread(self.blocking.synchronize, timeout=deadline.left())
+        return time.perf_counter() - started
 
     async def close(self) -> None:
         """Cancel the jobs in flight, release the tensors, and stop a private server."""
@@ -80,29 +91,28 @@ class Connection(Runner[Coroutine[Any, Any, _connection.Result]]):
 
     async def _run(self, order: Order) -> _connection.Result:
         call = self._client.begin(order)
-        if call.donated:
-            await self._follow_readers(call)
-        if not self._client.place(call, wait=False):
-            await self._place_in_a_thread(call)
+        if call.donated or not self._client.place(call, wait=False):
+            await self._place(call)
         future = self.blocking.futures._start(call)
         value = await asyncio.wrap_future(future)
         self._last.set(future.timing)
         return value
 
-    async def _follow_readers(self, call: Call) -> None:
-        """Wait until the earlier calls that read what `call` donates have been sent."""
-        donated = {tensor._lease for tensor in call.donated}
-        try:
-            for sent in [sent for sent, read in self._unsent.items() if read & donated]:
-                await sent.wait()
-        except BaseException:
-            call.end()
-            raise
-
-    async def _place_in_a_thread(self, call: Call) -> None:
+    async def _place(self, call: Call) -> None:
         """The caller must send the call before it next waits."""
+        donated = {tensor._lease for tensor in call.donated}
+        readers = [sent for sent, read in self._unsent.items() if read & donated]
         sent = asyncio.Event()
         self._unsent[sent] = set(call.leases)
+        try:
+            await _follow(readers, call)
+            if not self._client.place(call, wait=False):
+                await self._place_in_a_thread(call)
+        finally:
+            del self._unsent[sent]
+            sent.set()
+
+    async def _place_in_a_thread(self, call: Call) -> None:
         placing = asyncio.get_running_loop().run_in_executor(None, self._client.place, call)
         try:
             await asyncio.shield(placing)
@@ -110,9 +120,16 @@ class Connection(Runner[Coroutine[Any, Any, _connection.Result]]):
             # A cancelled task leaves at once, but the thread has the call until it is done.
             placing.add_done_callback(lambda done: _abandon(call, done))
             raise
-        finally:
-            del self._unsent[sent]
-            sent.set()
+
+
+async def _follow(readers: list[asyncio.Event], call: Call) -> None:
+    """Wait until the earlier calls that read what `call` donates have been sent."""
+    try:
+        for sent in readers:
+            await sent.wait()
+    except BaseException:
+        call.end()
+        raise
 
 
 def _abandon(call: Call, placing: "asyncio.Future[bool]") -> None:

@@ -227,6 +227,21 @@ def test_asyncio_runs_jobs_side_by_side_and_cancels_them_with_their_tasks(start)
     assert metric(blocking, "jobs_total", operation="sleep", status="CANCELLED") == 1
 
 
+def test_asyncio_synchronize_waits_for_a_call_that_is_still_uploading(gpu):
+    async def main():
+        connection, may_go_on = kw.aio.Connection(gpu), threading.Event()
+        call = connection.noop(np.ones(1 << 20), progress=lambda *_: may_go_on.wait(60))
+        task = asyncio.create_task(call)
+        await asyncio.sleep(0)
+        with pytest.raises(kw.DeadlineExceeded):
+            await connection.synchronize(timeout=0.2)
+        may_go_on.set()
+        await connection.synchronize()
+        assert await task is None
+
+    asyncio.run(main())
+
+
 def test_sleep_synchronize_and_marks_report_the_time_that_passed(gpu):
     assert gpu.noop(TABLE) is None
     gpu.mark("start")
