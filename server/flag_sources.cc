@@ -31,11 +31,21 @@ bool NearlyEqual(absl::string_view left, absl::string_view right) {
   return std::max(left.size(), right.size()) <= 1;
 }
 
+// Removes either of Abseil's spellings of the flag's name, and says whether there was one.
+bool ConsumeFlagFile(absl::string_view& word) {
+  return absl::ConsumePrefix(&word, "--flagfile") || absl::ConsumePrefix(&word, "-flagfile");
+}
+
 absl::Status AppendFlagFile(const std::string& path, std::vector<std::string>& words) {
   KW_ASSIGN_OR_RETURN(std::vector<TextLine> lines, ReadTextFile(path));
   for (auto& [number, text] : lines) {
     if (text.front() != '-') {
       return InvalidArgument("line ", number, " of ", Quoted(path), " is not --FLAG=VALUE");
+    }
+    // Abseil would follow a cycle of files for ever.
+    if (absl::string_view word = text; ConsumeFlagFile(word)) {
+      return InvalidArgument("line ", number, " of ", Quoted(path),
+                             " names a flag file, which only the command line may");
     }
     words.push_back(std::move(text));
   }
@@ -77,10 +87,11 @@ absl::StatusOr<std::vector<std::string>> ExpandFlagFiles(int argc, char** argv) 
   }
   for (int i = 1; i < argc; ++i) {
     absl::string_view word = argv[i];
-    if (word == "--flagfile" && i + 1 < argc) {
+    const bool names_file = ConsumeFlagFile(word);
+    if (names_file && word.empty() && i + 1 < argc) {
       word = argv[++i];
-    } else if (!absl::ConsumePrefix(&word, "--flagfile=")) {
-      words.emplace_back(word);
+    } else if (!names_file || !absl::ConsumePrefix(&word, "=")) {
+      words.emplace_back(argv[i]);
       continue;
     }
     KW_RETURN_IF_ERROR(WithContext(AppendFlagFile(std::string(word), words), "--flagfile"));

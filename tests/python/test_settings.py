@@ -21,6 +21,7 @@ def test_flags_override_a_flag_file_which_overrides_the_environment(serve, monke
     monkeypatch.setenv("KERNELWIRE_DEVICE_MEMORY_MIB", "10")
     assert budget_mib(serve()) == 10
     assert budget_mib(serve("--flagfile", str(flags))) == 20
+    assert budget_mib(serve(f"-flagfile={flags}")) == 20
     monkeypatch.setenv("KERNELWIRE_FLAGFILE", str(flags))
     assert budget_mib(serve()) == 20
     assert budget_mib(serve("--device_memory_mib=30")) == 30
@@ -41,6 +42,8 @@ def test_a_flag_file_saved_on_windows_works(serve, tmp_path, encoding):
     ("text", "cause"),
     [
         ("--streams=2\nstreams=3", "--flagfile: line 2 of .* is not --FLAG=VALUE"),
+        ("--flagfile=flags", "line 1 of .* names a flag file"),
+        ("-flagfile\n-flags", "line 1 of .* names a flag file"),
         ("--strems=2", "Unknown command line flag 'strems'"),
         ("--streams=many", "Illegal value 'many' specified for flag 'streams'"),
         ("--tenant_memory_mib=-1", "--tenant_memory_mib is -1"),
