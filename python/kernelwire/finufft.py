@@ -21,6 +21,9 @@ _IGNORED = frozenset(
         "allow_tol_too_small",
         "debug",
         "fftw",
+        "fftw_lock_data",
+        "fftw_lock_fun",
+        "fftw_unlock_fun",
         "maxbatchsize",
         "nthreads",
         "showwarn",
@@ -50,10 +53,13 @@ class Plan:
         dtype: DTypeLike = "complex128",
         *,
         modeord: int = 0,
+        spreadinterponly: int = 0,
         **kwargs: Any,
     ) -> None:
         if unknown := kwargs.keys() - _IGNORED:
             raise InvalidArgument(f"there is no option {min(unknown)!r} here")
+        if spreadinterponly:
+            raise InvalidArgument("spreadinterponly must be 0, since the spreading kernels differ")
         self.type = choose("nufft_type", nufft_type, _TYPES)
         with reading("n_modes_or_dim"):
             sizes = tuple(np.asarray(n_modes_or_dim, np.int64).ravel().tolist())

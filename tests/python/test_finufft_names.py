@@ -68,6 +68,12 @@ def test_finuffts_looser_habits_give_its_results():
         np.testing.assert_allclose(*results, atol=1e-7, strict=True)
 
 
+def test_each_of_finuffts_options_may_be_given_as_zero():
+    (x,), c, _ = problem(1, 1)
+    options = {name: 0 for name, _ in finufft._finufft.FinufftOpts._fields_}
+    assert relative_error(ours.nufft1d1(x, c, 6, **options), finufft.nufft1d1(x, c, 6)) < 1e-5
+
+
 def test_mistakes_are_named():
     (x, y), c, _ = problem(2, 1)
     for call, message in (
@@ -76,6 +82,7 @@ def test_mistakes_are_named():
         (lambda: ours.nufft2d1(x, y, c), "n_modes or out"),
         (lambda: ours.nufft2d1(x, y, c, 4, np.empty((4, 4))), "out is float64"),
         (lambda: ours.nufft2d1(x, y, c, 4, mode_order=1), "no option 'mode_order'"),
+        (lambda: ours.nufft2d1(x, y, c, 4, spreadinterponly=1), "spreading kernels differ"),
         (lambda: ours.nufft2d1(x, y, c, (4,)), "must have 2 axes"),
         (lambda: ours.nufft1d1(x.astype(np.float32), c, 4), "data is complex128"),
         (lambda: ours.nufft1d1(c, c, 4), "x is complex128"),
