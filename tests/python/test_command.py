@@ -4,13 +4,14 @@ import json
 import os
 import pathlib
 import sys
+import zipfile
 
 import numpy as np
 import pytest
 
 import kernelwire as kw
 from kernelwire._command import main, progress
-from support import TABLE
+from support import TABLE, metric
 
 INDICES = np.array([[0, 2], [3, 3]])
 MEANS = TABLE[INDICES].mean(axis=1)
@@ -100,11 +101,75 @@ def test_a_list_of_arrays_is_files_with_commas(command):
     assert (status, "arrays is a list of arrays, such as A.npy,B.npy" in errors) == (1, True)
 
 
+def test_a_files_name_may_have_an_equals_sign(command):
+    np.save("lr=0.1.npy", 2 * TABLE)
+    np.savez("lr=0.1.npz", x=3 * TABLE)
+    np.save("x=1.npy", 4 * TABLE)
+    np.save("x=table.npy", 5 * TABLE)
+    for arguments, factor in {
+        "sum lr=0.1.npy": 2,
+        "sum x=lr=0.1.npy": 2,
+        "sum lr=0.1.npz": 3,
+        "sum lr=0.1.npz:x": 3,
+        "sum x=1.npy": 4,
+        "sum x=table.npy": 1,
+        "sum ./x=table.npy": 5,
+        "stack lr=0.1.npy,table.npy": 3,
+    }.items():
+        assert command(f"run {arguments} -o out.npy")[0] == 0
+        assert np.load("out.npy").sum() == factor * TABLE.sum()
+
+
+def test_infinities_and_nans_are_numbers(command):
+    for arguments, expected in {
+        "maximum table.npy inf": np.full_like(TABLE, np.inf),
+        "maximum table.npy -inf": TABLE,
+        "clip table.npy -inf 5": TABLE.clip(max=5),
+        "maximum table.npy --timeout 60 -.5": TABLE,
+        "negative [nan,-inf]": np.array([np.nan, np.inf]),
+    }.items():
+        assert command(f"run {arguments} -o out.npy")[0] == 0
+        np.testing.assert_array_equal(np.load("out.npy"), expected, strict=True)
+
+
+def test_a_word_in_a_files_place_is_named(command):
+    for line, message in {
+        "gather_reduce table indices.npy": "must be numbers, or a .npy or .npz file; try table.npy",
+        "gather_reduce table.npy indices.npy weights=w": "weights is the word 'w'",
+        "gather_reduce ./table indices.npy": "try ./table.npy",
+        "gather_reduce table.npy {[1]}": "indices is the word '{[1]}'",
+        "maximum table.npy infinite": "operands is the word 'infinite'",
+        "tensor_product cross table.npy table.npy": "the word 'cross', but must be a .json file",
+        "sum lr=0.2.npy": "but not lr, and there is no file lr=0.2.npy",
+    }.items():
+        status, _, errors = command(f"run {line} -o out.npy")
+        assert status == 1
+        assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("whole", "damaged"),
+    [
+        (b"'<f4'", b"',f4'"),
+        (b"'<f4'", b"()   "),
+        (b"'descr'", b"['des']"),
+        (b"'descr'", b"b'desc'"),
+        (b"(4, 3), }" + b" " * 30, b"(4, " + b"9" * 31 + b"), }"),
+    ],
+)
+def test_a_damaged_header_is_named(command, whole, damaged):
+    content = pathlib.Path("table.npy").read_bytes().replace(whole, damaged)
+    pathlib.Path("bad.npy").write_bytes(content)
+    with zipfile.ZipFile("bad.npz", "w") as archive:
+        archive.writestr("x.npy", content)
+    for name in "bad.npy", "bad.npz:x":
+        assert f"{name} is not a whole array" in command(f"run sum {name} -o out.npy")[2]
+
+
 def test_a_value_of_the_wrong_kind_gets_a_message(command):
     for line in (
         "tensor_product table.npy table.npy table.npy",
         "attention table.npy table.npy table.npy scale=big",
-        "gather_reduce table.npy {[1]}",
         "reshape table.npy shape=None",
     ):
         status, _, errors = command(f"run {line} -o out.npy")
@@ -199,6 +264,19 @@ def test_a_sweep_reports_each_concurrency_and_plots_them(command, job):
         assert level["jobs"] >= level["concurrency"]
         assert 0 < level["p50_ms"] <= level["p90_ms"] <= level["p99_ms"]
     assert "p99" in pathlib.Path("a.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("job", "count"),
+    [("stack big.npy,big.npy", 2), ("stack arrays=big.npy,", 1), ("pad big.npy widths.npy", 1)],
+)
+def test_a_resident_sweep_uploads_each_array_once(command, start, job, count):
+    np.save("big.npy", big := np.ones(50_000, np.float32))
+    np.save("widths.npy", [1, 2])
+    gpu = start()
+    flags = f"--resident --concurrency 2 --seconds 0.01 --address {gpu.server.address}"
+    assert command(f"load {job} {flags}")[0] == 0
+    assert metric(gpu, "transferred_bytes_total", direction="upload") == count * big.nbytes
 
 
 def test_a_sweep_counts_refusals_and_fails(command, serve):

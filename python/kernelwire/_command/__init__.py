@@ -20,6 +20,8 @@ _ARGUMENTS = (
     "the Python call's, each VALUE or NAME=VALUE. A value is FILE.npy, FILE.npz:ARRAY, a Python "
     "literal, a word, or for tp a FILE.json. A whole FILE.npz gives arguments by its arrays' names"
 )
+# Not a negative number.
+_FLAG = re.compile(r"-(?!\.?\d|inf$)")
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -27,7 +29,7 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = _parser()
     # argparse leaves over an operation's arguments that come after a flag.
     options, rest = parser.parse_known_args(words)
-    if rest and ("arguments" not in options or any(re.match(r"-\D", each) for each in rest)):
+    if rest and ("arguments" not in options or any(_FLAG.match(each) for each in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         options.arguments = [*options.arguments, *rest]

@@ -1,12 +1,11 @@
 """NumPy's files. Nothing is ever unpickled."""
 
+import contextlib
 import functools
 import os
 import tempfile
-import tokenize
 import zipfile
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,16 +15,20 @@ from numpy.typing import NDArray
 from kernelwire._dtypes import as_array, bfloat16
 from kernelwire._errors import InvalidArgument
 
-# What NumPy and zipfile let out of a damaged file. A RuntimeError is for an encrypted one.
-_DAMAGE = (
-    EOFError,
-    MemoryError,
-    RuntimeError,
-    ValueError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+
+@contextlib.contextmanager
+def reading(complaint: str) -> Iterator[None]:
+    """Report any failure to parse a file, unless it names the file already.
+
+    No list of types would do: NumPy evaluates a header as Python, and each decompressor has errors
+    of its own.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        raise InvalidArgument(f"{complaint}: {error}") from None
 
 
 def read_array(path: Path) -> NDArray[Any]:
@@ -35,10 +38,8 @@ def read_array(path: Path) -> NDArray[Any]:
 
 def read_archive(path: Path, only: str | None = None) -> dict[str, NDArray[Any]]:
     """Read the arrays of a `.npz` file, or one of them."""
-    try:
+    with reading(f"{path} is not a .npz file, or is cut short"):
         archive = zipfile.ZipFile(path)
-    except zipfile.BadZipFile:
-        raise InvalidArgument(f"{path} is not a .npz file, or is cut short") from None
     with archive:
         members = {member.removesuffix(".npy"): member for member in archive.namelist()}
         if only is not None and only not in members:
@@ -51,15 +52,13 @@ def read_archive(path: Path, only: str | None = None) -> dict[str, NDArray[Any]]
 
 
 def _read(opener: Callable[[], IO[bytes]], name: str) -> NDArray[Any]:
-    try:
+    with reading(f"{name} is not a whole array of numbers"):
         with opener() as file:
             array = np.lib.format.read_array(file, allow_pickle=False)
         if array.dtype.kind == "U" and array.ndim == 0:  # An option, such as reduce="mean".
             return np.asarray(array)
         # The format has no name for bfloat16, which NumPy saves as any two bytes.
         return as_array(array.view(bfloat16) if array.dtype == np.dtype("V2") else array)
-    except _DAMAGE as error:
-        raise InvalidArgument(f"{name} is not a whole array of numbers: {error}") from None
 
 
 def check_destination(path: Path) -> None:

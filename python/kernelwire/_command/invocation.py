@@ -3,15 +3,18 @@
 import ast
 import contextlib
 import difflib
+import functools
 import inspect
 import json
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kernelwire import _trees
 from kernelwire._command import files
 from kernelwire._errors import InvalidArgument
 from kernelwire._operations import Operations
@@ -24,6 +27,10 @@ _MEMBER = re.compile(r"(.*\.npz):(.+)", re.IGNORECASE | re.DOTALL)
 _LIST = re.compile(r"(?=.*,)([^,]*\.np(y|z|z:[^,]+)(,|$))+", re.IGNORECASE)
 # A word such as `mean` or `bottom_right` is an option's value. Anything else was meant as a file.
 _FILE = re.compile(r".*(/|\.[A-Za-z]\w*$)")
+# The first file of a word.
+_PATH = re.compile(r".*?\.(np[yz]|json)(?=[:,]|$)", re.IGNORECASE | re.DOTALL)
+_SUFFIXES = ".npy", ".npz", ".json"
+_CONSTANTS = {"true": True, "false": False, "inf": np.inf, "nan": np.nan}
 
 
 class Invocation:
@@ -35,11 +42,14 @@ class Invocation:
             near = difflib.get_close_matches(operation, known) or known
             raise InvalidArgument(f"there is no operation {operation!r}; try {', '.join(near)}")
         self._operation = operation
+        _, *parameters = inspect.signature(getattr(Operations, operation)).parameters.values()
+        self._parameters = {x.name: x for x in parameters if x.kind is not x.VAR_KEYWORD}
+        self._usage = f"{operation} takes {', '.join(self._parameters) or 'nothing'}"
         self.arguments: list[Any] = []
         self.keywords: dict[str, Any] = {}
         self._files: dict[int, str] = {}
         for word in words:
-            if keyword := _KEYWORD.fullmatch(word):
+            if keyword := self._keyword(word):
                 self._name(keyword[1], self._value(keyword[2]))
             elif word.lower().endswith(".npz") and not _LIST.fullmatch(word):
                 for name, array in files.read_archive(Path(word)).items():
@@ -55,6 +65,18 @@ class Invocation:
         """Run it on a connection, or on its futures."""
         return getattr(caller, self._operation)(*self.arguments, **self.keywords, **options)
 
+    def replace_arrays(self, function: Callable[[Any], Any]) -> None:
+        """Put `function` of each array in its place, in lists too, unless it is only a setting."""
+
+        def replaced(leaf: Any) -> Any:
+            return function(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+        bound = self._bound()
+        for name, value in bound.arguments.items():
+            if _takes_tensor(self._parameters[name]):
+                bound.arguments[name] = _trees.mapped(replaced, value)
+        self.arguments, self.keywords = list(bound.args), bound.kwargs
+
     @contextlib.contextmanager
     def naming_files(self) -> Iterator[None]:
         """Add to a refusal the files of the operands that it names, or else of all."""
@@ -67,6 +89,20 @@ class Invocation:
             named = [(name, text) for name, text in self._operands if name in words]
             lines = (f"\n  {name} is {text}" for name, text in named or self._operands)
             raise InvalidArgument(f"{message}{''.join(lines)}") from None
+
+    def _keyword(self, word: str) -> re.Match[str] | None:
+        """Match NAME=VALUE, unless it is a file such as `lr=0.1.npy`."""
+        keyword = _KEYWORD.fullmatch(word)
+        if keyword is None or not _PATH.match(word):
+            return keyword
+        known = keyword[1] in self._parameters
+        if _exists(word):
+            return keyword if known and _exists(keyword[2]) else None
+        if not known:
+            raise InvalidArgument(
+                f"{self._usage}, but not {keyword[1]}, and there is no file {word}"
+            )
+        return keyword
 
     def _from_archive(self, name: str, array: Any) -> None:
         if re.fullmatch(r"arr_\d+", name):  # Saved with no name.
@@ -93,14 +129,12 @@ class Invocation:
                 raise InvalidArgument(f"{text} has {list(arrays)}; choose one with {text}:ARRAY")
             return self._noted(arrays.popitem()[1], text)
         if lower.endswith(".json"):
-            try:
+            with files.reading(f"{text} does not describe a product"):
                 return self._noted(TensorProduct(**json.loads(path.read_bytes())), text)
-            except (TypeError, ValueError) as error:
-                raise InvalidArgument(f"{text} does not describe a product: {error}") from None
         with contextlib.suppress(SyntaxError, TypeError, ValueError):
-            return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+            return ast.literal_eval(_Constants().visit(ast.parse(text.strip(), mode="eval")))
         if _FILE.match(text) and "..." not in text:
-            raise InvalidArgument(f"{text} must end in .npy, .npz or .json")
+            raise InvalidArgument(f"{text} must end in .npy, .npz or .json{_suggestion(text)}")
         return text
 
     def _noted(self, value: Any, file: str) -> Any:
@@ -112,22 +146,24 @@ class Invocation:
     def _origin(self, value: Any) -> str:
         return f" ({self._files[id(value)]})" if id(value) in self._files else ""
 
+    def _bound(self) -> inspect.BoundArguments:
+        signature = inspect.Signature(list(self._parameters.values()))
+        return signature.bind(*self.arguments, **self.keywords)
+
     def _bind(self) -> list[tuple[str, str]]:
         """Check the arguments against the signature, and return each file with its parameter."""
-        _, *parameters = inspect.signature(getattr(Operations, self._operation)).parameters.values()
-        own = [each for each in parameters if each.kind is not each.VAR_KEYWORD]
-        names = [each.name for each in own]
-        usage = self._usage = f"{self._operation} takes {', '.join(names) or 'nothing'}"
         for name, value in self.keywords.items():
-            if name not in names:
-                raise InvalidArgument(f"{usage}, but not {name}{self._origin(value)}")
+            if name not in self._parameters:
+                raise InvalidArgument(f"{self._usage}, but not {name}{self._origin(value)}")
         try:
-            bound = inspect.Signature(own).bind(*self.arguments, **self.keywords)
+            bound = self._bound()
         except TypeError as error:
             given = "".join(f"\n  {file}" for file in self._files.values())
-            raise InvalidArgument(f"{usage}: {error}{given}") from None
-        for parameter in own:
+            raise InvalidArgument(f"{self._usage}: {error}{given}") from None
+        for parameter in self._parameters.values():
             value = bound.arguments.get(parameter.name)
+            if _takes_tensor(parameter) or parameter.annotation is TensorProduct:
+                _trees.mapped(functools.partial(_refuse_word, parameter), value)
             if isinstance(value, np.ndarray) and _takes_tensors(parameter):
                 raise InvalidArgument(
                     f"{parameter.name} is a list of arrays, such as A.npy,B.npy or A.npy, with its "
@@ -139,6 +175,35 @@ class Invocation:
             for each in (value if isinstance(value, tuple | list) else (value,))
             if id(each) in self._files
         ]
+
+
+class _Constants(ast.NodeTransformer):
+    """Reads `inf` and the like, for which Python has no literal."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
+
+
+def _exists(text: str) -> bool:
+    path = _PATH.match(text)
+    return path is not None and os.path.isfile(path[0])
+
+
+def _suggestion(word: str) -> str:
+    found = [word + suffix for suffix in _SUFFIXES if os.path.isfile(word + suffix)]
+    return f"; try {found[0]}" if found else ""
+
+
+def _refuse_word(parameter: inspect.Parameter, value: Any) -> None:
+    if isinstance(value, str):
+        wanted = "numbers, or a .npy or .npz file" if _takes_tensor(parameter) else "a .json file"
+        raise InvalidArgument(
+            f"{parameter.name} is the word {value!r}, but must be {wanted}{_suggestion(value)}"
+        )
+
+
+def _takes_tensor(parameter: inspect.Parameter) -> bool:
+    return "RemoteTensor" in str(parameter.annotation)
 
 
 def _takes_tensors(parameter: inspect.Parameter) -> bool:

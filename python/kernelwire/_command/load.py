@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -51,13 +51,10 @@ def submitter(
         table = gpu.put(rng.random((1024, 16), np.float32))
         invocation.arguments = [table, rng.integers(1024, size=(16, 16), dtype=np.int32)]
 
-    def placed(value: Any) -> Any:
-        return gpu.put(value) if resident and isinstance(value, np.ndarray) else value
-
-    invocation.arguments = list(map(placed, invocation.arguments))
-    invocation.keywords = {name: placed(value) for name, value in invocation.keywords.items()}
     submit = functools.partial(invocation.call, gpu.futures, keep=resident, timeout=timeout)
     with invocation.naming_files():
+        if resident:
+            invocation.replace_arrays(gpu.put)
         submit().result()
     return submit
 
