@@ -15,7 +15,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,6 +43,9 @@ Template: TypeAlias = tuple[Any, tuple[Any, ...]]
 
 Axes: TypeAlias = tuple[int, ...]
 
+Opener: TypeAlias = Callable[[Any], tuple[Hashable, Sequence[Any]] | None]
+"""For a leaf that is a nest after all, gives what builds it from a tuple of items, and those."""
+
 # Each holds a program's traces.
 _MAX_FUNCTIONS = 128
 _MAX_RECORDINGS = 128
@@ -54,10 +57,35 @@ _MAX_BATCH_STEPS = 1024
 _tickets: "weakref.WeakValueDictionary[bytes, Ticket]" = weakref.WeakValueDictionary()
 
 
-def split(tree: Any, tensor_of: Callable[[Any], Any]) -> tuple[Template, list[Any]]:
+def open_list(leaf: Any) -> tuple[Hashable, Sequence[Any]] | None:
+    """Open a list of numbers, which is otherwise one leaf."""
+    return (list, leaf) if isinstance(leaf, list) else None
+
+
+def _flatten(tree: Any, leaves: list[Any], opener: Opener) -> Hashable:
+    """Do as `_trees.flatten`, but go on into the leaves that `opener` opens."""
+    closed: list[Any] = []
+    structure = _trees.flatten(tree, closed)
+    return _grafted(structure, iter(closed), leaves, opener)
+
+
+def _grafted(structure: Any, closed: Iterator[Any], leaves: list[Any], opener: Opener) -> Hashable:
+    if structure is not None:
+        kind, keys, branches = structure
+        return kind, keys, tuple([_grafted(each, closed, leaves, opener) for each in branches])
+    leaf = next(closed)
+    if (opened := opener(leaf)) is None:
+        leaves.append(leaf)
+        return None
+    return opened[0], None, tuple([_flatten(each, leaves, opener) for each in opened[1]])
+
+
+def split(
+    tree: Any, tensor_of: Callable[[Any], Any], opener: Opener | None = None
+) -> tuple[Template, list[Any]]:
     """Take the tensors out of a nest. `tensor_of` gives None for any other leaf."""
     leaves: list[Any] = []
-    structure = _trees.flatten(tree, leaves)
+    structure = _trees.flatten(tree, leaves) if opener is None else _flatten(tree, leaves, opener)
     fixed, tensors = [], []
     for leaf in leaves:
         tensor = tensor_of(leaf)
@@ -292,6 +320,8 @@ class Source:
         callee: A program, a function that could be made one, or an operation's name.
         gpu: Where a plain function runs.
         tracing: Gives the context in which `callee` is traced.
+        opener: Finds further nests in the arguments, unless they are an operation's, to which a
+            list of numbers is a tensor.
     """
 
     def __init__(
@@ -299,7 +329,9 @@ class Source:
         callee: Callable[..., Any] | str,
         gpu: Connection | None = None,
         tracing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        opener: Opener = open_list,
     ) -> None:
+        self._opener = None if isinstance(callee, str) else opener
         self._tracing = tracing
         self._options = options_of(callee) if isinstance(callee, str) else {}
         self._dynamic: dict[str, Axes] = {}
@@ -317,7 +349,7 @@ class Source:
     ) -> tuple[Template, list[Any]]:
         """Take the tensors out of a call."""
         arguments, keywords = with_plain_options(self._options, arguments, keywords)
-        return split((tuple(arguments), keywords), tensor_of)
+        return split((tuple(arguments), keywords), tensor_of, self._opener)
 
     def function(self, arguments: Template) -> Function:
         """Return the function of the tensors in a call's `(arguments, keywords)`."""
@@ -327,11 +359,13 @@ class Source:
                 raise InvalidArgument(
                     "a RemoteTensor cannot be an argument here; wrap a function that captures it"
                 )
-            if not isinstance(leaf, Hashable):
+            try:
+                hash(leaf)  # A frozen dataclass is Hashable even if its fields are not.
+            except TypeError as error:
                 raise InvalidArgument(
                     f"a {type(leaf).__name__} is no tensor, and cannot be a static argument since "
-                    "it has no hash"
-                )
+                    f"it has no hash ({error}); put its tensors in a tuple or a dict"
+                ) from None
         with self._lock:
             return self._functions(structure, *leaves)
 
@@ -346,9 +380,9 @@ class Source:
         if self._dynamic:
             bound = inspect.signature(self._callee).bind(*arguments, **keywords).arguments  # type: ignore[arg-type]
             for name, axes in self._dynamic.items():
-                for place in split(bound.get(name), _place_of)[1]:
+                for place in split(bound.get(name), _place_of, self._opener)[1]:
                     place.axes = axes
-        template, _ = split((arguments, keywords), _place_of)
+        template, _ = split((arguments, keywords), _place_of, self._opener)
 
         def body(*tensors: Any) -> Any:
             arguments, keywords = join(template, tensors)

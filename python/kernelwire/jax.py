@@ -1,9 +1,11 @@
 """Programs and operations as differentiable JAX functions. See docs/frameworks.md."""
 
 import functools
+import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from kernelwire._connection import Connection
-from kernelwire._differentiable import TICKET_BYTES, Function, Source, Ticket, join
+from kernelwire._differentiable import TICKET_BYTES, Function, Source, Ticket, join, open_list
 
 __all__ = [
     "attention",
@@ -46,7 +48,7 @@ _call.multiple_results = True
 
 
 def wrap(program: Callable[..., Any], gpu: Connection | None = None) -> Callable[..., Any]:
-    """Make a program one differentiable function of JAX arrays, or of nests of them.
+    """Make a program one differentiable function of JAX arrays, or of pytrees of them.
 
     Forward and backward are one round trip each. Between them the arguments stay on the server.
 
@@ -54,7 +56,26 @@ def wrap(program: Callable[..., Any], gpu: Connection | None = None) -> Callable
         program: A `kw.Program`, or a function that could be made one.
         gpu: Where a plain function runs; by default `kw.default()`.
     """
-    return functools.update_wrapper(_callable(Source(program, gpu)), program, updated=())
+    source = Source(program, gpu, opener=_open)
+    return functools.update_wrapper(_callable(source), program, updated=())
+
+
+@dataclass(frozen=True)
+class _Builder:
+    """Builds one level of a pytree."""
+
+    definition: Any
+
+    def __call__(self, items: Sequence[Any]) -> Any:
+        return self.definition.unflatten(items)
+
+
+def _open(leaf: Any) -> tuple[Hashable, Sequence[Any]] | None:
+    """Open a list of numbers, or an instance of a class that is registered as a pytree."""
+    if leaf is None or isinstance(leaf, list) or jax.tree_util.all_leaves([leaf]):
+        return open_list(leaf)
+    items, definition = jax.tree.flatten(leaf, is_leaf=lambda each: each is not leaf)
+    return _Builder(definition), items
 
 
 def _operation(name: str) -> Callable[..., Any]:
@@ -149,19 +170,30 @@ def _jvp(
 def _transpose(
     cotangents: Sequence[Any], ticket: Any, *arguments: Any, function: Function, keep: bool
 ) -> list[Any]:
-    """Only a pushforward is linear. JAX's complex cotangents are the conjugates of the server's."""
-    assert function.transpose is not None
+    """Pull back to the unknown arguments, in which the function is promised to be linear.
+
+    JAX's complex cotangents are the conjugates of the server's.
+    """
     # An unused result is left out, since its derivative may be missing or infinite.
-    given = [jnp.conj(each) for each in cotangents[1:] if not isinstance(each, ad.Zero)]
+    used = [not isinstance(each, ad.Zero) for each in cotangents[1:]]
+    given = [jnp.conj(each) for each in itertools.compress(cotangents[1:], used)]
     if not given:
         return [None] * (1 + len(arguments))
-    pullback = function.transpose([not isinstance(each, ad.Zero) for each in cotangents[1:]])
-    count = pullback.arity - len(given)
-    _, *gradients = _call.bind(ticket, *arguments[:count], *given, function=pullback, keep=False)
-    return [None] * (1 + count) + [
-        jnp.conj(gradient) if ad.is_undefined_primal(tangent) else None
-        for gradient, tangent in zip(gradients, arguments[count:], strict=True)
-    ]
+    unknown = tuple(i for i, each in enumerate(arguments) if ad.is_undefined_primal(each))
+    pullback = function.transpose and function.transpose(used)
+    if pullback and (count := pullback.arity - len(given)) <= unknown[0]:
+        point, wanted = arguments[:count], tuple(range(count, len(arguments)))
+    else:
+        # A linear function has the same pullback everywhere, so zeros will do.
+        point = tuple(
+            jnp.zeros(x.aval.shape, x.aval.dtype) if i in unknown else x
+            for i, x in enumerate(arguments)
+        )
+        ranks = tuple(None if isinstance(x, ad.Zero) else jnp.ndim(x) for x in cotangents[1:])
+        ticket, wanted, pullback = _NO_TICKET, unknown, function.pullback(unknown, ranks)
+    _, *gradients = _call.bind(ticket, *point, *given, function=pullback, keep=False)
+    found = dict(zip(wanted, gradients, strict=True))
+    return [None, *(jnp.conj(found[i]) if i in unknown else None for i in range(len(arguments)))]
 
 
 def _batch(

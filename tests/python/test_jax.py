@@ -1,5 +1,6 @@
 """kernelwire.jax."""
 
+import dataclasses
 import os
 
 # The server has the GPU.
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.sparse import linalg
 from jax.test_util import check_grads
 
 import kernelwire as kw
@@ -110,6 +112,77 @@ def test_options_may_be_lists_under_jit(gpu):
     points, strengths = cases()["nufft1"].variables
     result = jax.jit(lambda x: kwj.nufft1(x, strengths, [4, 3], np.array(1e-9), gpu=gpu))(points)
     np.testing.assert_allclose(result, gpu.nufft1(points, strengths, (4, 3), 1e-9))
+
+
+def test_the_numbers_in_a_list_are_static(gpu):
+    wrapped = kwj.wrap(lambda x, shape, factors: x.reshape(shape) * factors[0], gpu)
+    result = jax.jit(lambda x: wrapped(x, [2, 2], [0.5, 2.0]))(jnp.ones(4, jnp.float32))
+    np.testing.assert_array_equal(result, np.full((2, 2), 0.5, np.float32), strict=True)
+
+
+def test_a_registered_class_is_a_nest_and_another_is_refused(gpu):
+    @dataclasses.dataclass(frozen=True)
+    class Layer:
+        weights: object
+        power: int
+
+    def loss(layer):
+        return (layer.weights["inner"].weights ** layer.power).sum()
+
+    def layer(power):
+        return Layer({"inner": Layer(jnp.array([1.0, 2.0]), 0), "bias": None}, power)
+
+    wrapped = kwj.wrap(gpu.program(loss, dynamic=["layer"]))
+    with pytest.raises(kw.InvalidArgument, match=r"a Layer is no tensor.*no hash"):
+        wrapped(layer(2))
+    jax.tree_util.register_dataclass(Layer, ["weights"], ["power"])
+    for gradient in jax.grad(wrapped), jax.jit(jax.grad(wrapped)):
+        assert gradient(layer(2)).weights["inner"].weights.tolist() == [2, 4]
+        assert gradient(layer(3)).weights["inner"].weights.tolist() == [3, 12]
+
+
+def test_a_linear_function_has_jaxs_own_transpose(gpu):
+    def linear(library, w, z, x):
+        return w * z[::-1] + library.conj(z) * 2j + x, (w * z).real.sum(), w * w
+
+    def transposed(f, *primals):
+        return lambda cotangent: jax.linear_transpose(f, *primals)(cotangent)
+
+    def of_z(f):
+        return lambda z: f(w, z, jnp.zeros(2))[0]
+
+    ours = kwj.wrap(lambda *arguments: linear(np, *arguments), gpu)
+    w, z, x = jnp.array([1 + 2j, -3j]), jnp.array([0.5 - 1j, 2 + 1j]), jnp.ones(2)
+    zs = jnp.stack([z, w])
+    for transform in (
+        lambda f: transposed(lambda z, x: f(w, z, x)[:2], z, x)((z, 3.0)),
+        lambda f: transposed(lambda z: transposed(of_z(f), z)(z)[0], z)(w),
+        lambda f: jax.jit(transposed(jax.vmap(of_z(f)), zs))(zs),
+        lambda f: transposed(lambda z: jax.jvp(lambda w: f(w, z, x)[0], (w,), (w,))[1], z)(z),
+    ):
+        results = (transform(f) for f in (ours, lambda *x: linear(jnp, *x)))
+        jax.tree.map(lambda *x: np.testing.assert_allclose(*x, strict=True), *results)
+
+
+@pytest.mark.parametrize("solver", [linalg.gmres, linalg.bicgstab, linalg.cg])
+def test_a_solver_inverts_a_nufft_and_has_its_gradient(gpu, solver):
+    def normal(points, modes):
+        return gpu.nufft1(points, gpu.nufft2(points, modes, 1e-12), 3, 1e-12) + modes
+
+    def solved(points, b):
+        return solver(lambda modes: wrapped(points, modes), b, tol=1e-10)[0]
+
+    def exact(points, b):
+        matrix = jnp.exp(-1j * points * jnp.arange(-1, 2))
+        return jnp.linalg.solve(matrix.conj().T @ matrix + jnp.eye(3), b)
+
+    wrapped = kwj.wrap(normal, gpu)
+    points, b = jnp.array([[-2.0], [0.3], [1.0], [2.5]]), jnp.array([1, 2j, 3 - 1j])
+    results = (
+        jax.value_and_grad(lambda *x, f=f: jnp.abs(f(*x)).sum(), (0, 1))(points, b)
+        for f in (solved, exact)
+    )
+    jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=1e-8), *results)
 
 
 def test_backward_sends_no_input_again_and_then_frees_them(start):

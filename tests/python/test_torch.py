@@ -253,6 +253,30 @@ def test_options_may_come_as_lists_and_arrays(gpu):
     assert len(kwt.tensor_product(PRODUCT, *variables(case), gpu=gpu, **keywords)) == 4
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_the_numbers_in_a_list_are_static(gpu, transform):
+    def function(x, shape, factors):
+        assert type(shape) is list
+        return x.reshape(shape) * factors["rows"][0][1]
+
+    wrapped = transform(kwt.wrap(function, gpu))
+    for x, shape, factor in (
+        (torch.ones(4), [2, 2], 0.5),
+        (torch.ones(4), [2, 2], 3.0),
+        (torch.arange(4), [4, 1], 3),
+    ):
+        arguments = x, shape, {"rows": [[1, factor]]}
+        torch.testing.assert_close(wrapped(*arguments), function(*arguments))
+
+
+def test_a_list_in_a_tensors_place_is_a_tensor(gpu):
+    table = torch.arange(6.0).reshape(3, 2)
+    program = gpu.program(lambda table, rows: gpu.gather_reduce(table, rows), dynamic=["rows"])
+    for function in kwt.wrap(program), lambda *x: kwt.gather_reduce(*x, gpu=gpu):
+        assert function(table, [[0, 2]]).tolist() == [[4, 6]]
+        assert compiled(function)(table, [[1], [2]]).tolist() == [[2, 3], [4, 5]]
+
+
 def test_a_captured_tensor_is_a_constant_and_a_captured_parameter_is_refused(gpu):
     x, weight = torch.ones(2), torch.nn.Parameter(torch.ones(2))
     assert compiled(kwt.wrap(lambda y: y + x, gpu))(x).tolist() == [2, 2]
