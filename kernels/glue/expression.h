@@ -61,7 +61,9 @@
   X(Erf, 1, Float)           \
   X(Erfc, 1, Float)          \
   X(Sigmoid, 1, Float)       \
-  X(Softplus, 1, Float)
+  X(Softplus, 1, Float)      \
+  X(Exp2, 1, Float)          \
+  X(Log2, 1, Float)
 
 namespace kernelwire::glue {
 

@@ -75,8 +75,9 @@ KW_SCALAR float Rsqrt(float x) { return rsqrtf(x); }
 KW_SCALAR double Rsqrt(double x) { return rsqrt(x); }
 #else
 using std::acos, std::asin, std::atan, std::atan2, std::ceil, std::copysign, std::cos, std::cosh,
-    std::erf, std::erfc, std::exp, std::expm1, std::fabs, std::floor, std::fmod, std::hypot,
-    std::log, std::log1p, std::pow, std::rint, std::sin, std::sinh, std::sqrt, std::tan, std::tanh;
+    std::erf, std::erfc, std::exp, std::exp2, std::expm1, std::fabs, std::floor, std::fmod,
+    std::frexp, std::hypot, std::log, std::log1p, std::log2, std::pow, std::rint, std::sin,
+    std::sinh, std::sqrt, std::tan, std::tanh;
 
 inline float FromBits(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned ToBits(float value) { return std::bit_cast<unsigned>(value); }
@@ -232,6 +233,13 @@ KW_SCALAR T Power(T x, T y) {
   }
 }
 
+// Exact at powers of two, which CUDA's log2 does not promise.
+template <typename T>
+KW_SCALAR T Log2(T x) {
+  int exponent = 0;
+  return frexp(x, &exponent) == T{0.5} ? static_cast<T>(exponent - 1) : log2(x);
+}
+
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define KW_DEFINE(Result, name, parameters, ...) \
   template <typename T>                          \
@@ -255,6 +263,7 @@ KW_DEFINE(T, Rint, (T x), rint(x))
 KW_DEFINE(T, CopySign, (T x, T y), copysign(x, y))
 KW_DEFINE(T, Sqrt, (T x), sqrt(x))
 KW_DEFINE(T, Exp, (T x), exp(x))
+KW_DEFINE(T, Exp2, (T x), exp2(x))
 KW_DEFINE(T, Expm1, (T x), expm1(x))
 KW_DEFINE(T, Log, (T x), log(x))
 KW_DEFINE(T, Log1p, (T x), log1p(x))

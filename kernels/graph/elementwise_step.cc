@@ -133,6 +133,8 @@ constexpr Function kFunctions[] = {
     {v1::FUNCTION_COSH, 1, kRealMath, Of<kCosh>},
     {v1::FUNCTION_TANH, 1, kRealMath, Of<kTanh>},
     {v1::FUNCTION_ERF, 1, kRealMath, Of<kErf>},
+    {v1::FUNCTION_EXP2, 1, kRealMath, Of<kExp2>},
+    {v1::FUNCTION_LOG2, 1, kRealMath, Of<kLog2>},
     {v1::FUNCTION_RELU, 1, kReals, Unary<Relu>},
     {v1::FUNCTION_SIGMOID, 1, kRealMath, Of<kSigmoid>},
     {v1::FUNCTION_SILU, 1, kRealMath, Unary<Silu>},

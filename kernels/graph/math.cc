@@ -67,12 +67,16 @@ Term Derivative(Opcode opcode, const Terms& operands, Term result, Term g, size_
       return g * result * result * result * -0.5;
     case kExp:
       return g * result;
+    case kExp2:
+      return g * result * std::numbers::ln2;
     case kExpm1:
       return g * (result + 1);
     case kLog:
       return g / x;
     case kLog1p:
       return g / (x + 1);
+    case kLog2:
+      return g / (x * std::numbers::ln2);
     case kSin:
       return g * Cos(x);
     case kCos:

@@ -19,8 +19,6 @@ __all__ = [
 ]
 # fmt: on
 
-_LOG_2 = 0.6931471805599453
-
 
 def _functions(names: str) -> list[Callable[..., Any]]:
     def function(name: str) -> Callable[..., Any]:
@@ -47,20 +45,11 @@ def _reductions(names: str) -> list[Callable[..., Any]]:
 abs, sign, maximum, minimum, where = _functions("abs sign maximum minimum where")
 isnan, isfinite, floor, ceil, rint = _functions("isnan isfinite floor ceil rint")
 sqrt, rsqrt, exp, expm1, log, log1p = _functions("sqrt rsqrt exp expm1 log log1p")
+exp2, log2 = _functions("exp2 log2")
 sin, cos, tan, arcsin, arccos, arctan = _functions("sin cos tan arcsin arccos arctan")
 arctan2, hypot, sinh, cosh, tanh, erf = _functions("arctan2 hypot sinh cosh tanh erf")
 relu, sigmoid, silu, gelu, softplus = _functions("relu sigmoid silu gelu softplus")
 sum, mean, max, min = _reductions("sum mean max min")
-
-
-def exp2(x: Any) -> Any:
-    """Compute `2 ** x`."""
-    return apply("power", 2.0, x)
-
-
-def log2(x: Any) -> Any:
-    """Compute the logarithm to base 2."""
-    return log(x) / _LOG_2
 
 
 def clip(x: Any, low: Any, high: Any) -> Any:
