@@ -13,8 +13,9 @@ def arrangement(
 
 
 def application(c: Tile, a: Tile, b: Tile, beta: Tile, alpha: Tile, out: Tile) -> None:
-    matmul.application(a, b, out)
-    out = beta * c + alpha * out
+    # Not into `out`, whose dtype may not hold the product until it is scaled.
+    product = matmul.application(a, b, tile.zeros(out.shape))
+    out = tile.where(beta == 0, 0, beta * c.to(product.dtype)) + alpha * product
 
 
 tensors = [Tensor(rank) for rank in (2, 2, 2, 0, 0, 2)]

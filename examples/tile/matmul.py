@@ -16,11 +16,12 @@ def arrangement(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, ...]:
     return a, b, c
 
 
-def application(a: Tile, b: Tile, c: Tile) -> None:
+def application(a: Tile, b: Tile, c: Tile) -> Tile:
     total = tile.zeros(c.shape)
     for k in range(a.shape[0]):
         total += tile.dot(a[k], b[k])
     c = total
+    return total
 
 
 kernel = tile.make(arrangement, application, [Tensor(2)] * 3)
