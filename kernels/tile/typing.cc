@@ -1,5 +1,7 @@
 #include "kernels/tile/typing.h"
 
+#include <cmath>
+
 #include "kernels/graph/math.h"
 #include "kernels/graph/promotion.h"
 #include "kernels/graph/steps.h"
@@ -16,6 +18,48 @@ constexpr int kMaxLoopDepth = 4;
 constexpr int kMaxArguments = 64;
 // A loop is tried again each time that a carried value's dtype grows, and each try counts.
 constexpr size_t kMaxOperations = 8192;
+
+// The least magnitude that rounds to infinity.
+double OverflowOf(DType dtype) {
+  if (dtype == DType::kFloat16) return 0x1.ffep15;
+  if (dtype == DType::kBfloat16) return 0x1.ffp127;
+  return dtype == DType::kFloat32 ? 0x1.ffffffp127 : INFINITY;
+}
+
+// The bits of an integer or a bool, less any sign.
+int MagnitudeBits(DType dtype) {
+  return dtype == DType::kBool ? 1 : 8 * SizeOf(dtype) - IsSigned(dtype);
+}
+
+// CastChecked, but a constant infinity is the extreme of a dtype that has none.
+absl::StatusOr<Term> Convert(Term x, DType dtype) {
+  const double value = graph::KnownNumber(x).value_or(0);
+  if (!IsInteger(dtype) || !std::isinf(value)) return graph::CastChecked(x, dtype);
+  const auto most = static_cast<int64_t>(~uint64_t{0} >> (64 - MagnitudeBits(dtype)));
+  return graph::Integer(*x.graph, value > 0 ? most : (IsSigned(dtype) ? ~most : 0), dtype);
+}
+
+// A constant in a tensor's dtype. Only a float may be rounded, and not to infinity.
+absl::StatusOr<Term> ConvertFill(Term fill, const Parameter& parameter) {
+  const DType dtype = parameter.dtype;
+  const double value = *graph::KnownNumber(fill);
+  bool fits = std::isinf(value);
+  if (IsFloat(dtype)) {
+    fits |= std::isnan(value) || std::abs(value) < OverflowOf(dtype);
+  } else if (dtype == DType::kInt64 && graph::KnownInteger(fill)) {
+    fits = true;  // As a double, it may have been rounded up to 2^63.
+  } else {
+    const double end = std::ldexp(1, MagnitudeBits(dtype));
+    fits |= value == std::floor(value) && value >= (IsSigned(dtype) ? -end : 0) && value < end;
+  }
+  if (!fits) {
+    return InvalidArgument("the fill value of ", Quoted(parameter.name), " is ", value,
+                           ", which does not fit in ", Name(dtype),
+                           "; an infinity gives any dtype's extreme");
+  }
+  if (dtype == DType::kBool) return graph::Integer(*fill.graph, value > 0, dtype);
+  return Convert(fill, dtype);
+}
 
 // Each value is a scalar term of a graph of the typer's own.
 class Typer {
@@ -128,6 +172,7 @@ class Typer {
     if (given().has_constant() || given().has_size()) return 0;
     if (given().has_cast()) return given().cast().dtype() == v1::DTYPE_UNSPECIFIED ? 2 : 1;
     if (given().has_broadcast() || given().has_view() || given().has_reduce()) return 1;
+    if (given().has_index()) return 1;
     return given().has_dot() ? 2 : kNone;
   }
 
@@ -146,6 +191,8 @@ class Typer {
       case Given::kOffsets:
         KW_RETURN_IF_ERROR(CheckAxis(given().offsets(), definition_));
         return AddAccess(Kind::kOffsets, given().offsets().tensor(), arguments);
+      case Given::kIndex:
+        return AddIndex(arguments[0]);
       case Given::kFunction:
         return AddFunction(arguments);
       case Given::kCast: {
@@ -154,7 +201,7 @@ class Typer {
           KW_ASSIGN_OR_RETURN(dtype, ParseDType(given().cast().dtype(), "the cast's dtype"));
         }
         KW_RETURN_IF_ERROR(CheckReal(dtype));
-        KW_ASSIGN_OR_RETURN(const Term cast, graph::CastChecked(arguments[0], dtype));
+        KW_ASSIGN_OR_RETURN(const Term cast, Convert(arguments[0], dtype));
         return Rounded(cast);
       }
       case Given::kBroadcast:
@@ -180,6 +227,16 @@ class Typer {
     return term;
   }
 
+  absl::StatusOr<Term> AddIndex(Term x) {
+    KW_RETURN_IF_ERROR(CheckPosition(given().index(), "size", definition_.sizes.size()));
+    const int value = ValueOf(x);
+    if (!IsSigned(x.dtype()) || code_[value].kind == Kind::kLoop) return x;
+    const Term index = graph::Cast(x, DType::kInt64);
+    const Term size = Emit({.kind = Kind::kSize, .source = given().index()});
+    const Term negative = graph::Apply(Opcode::kLess, {index, graph::Integer(graph_, 0)});
+    return graph::Where(negative, index + size, index);
+  }
+
   absl::StatusOr<Term> AddAccess(Kind kind, int tensor, Terms arguments) {
     KW_RETURN_IF_ERROR(CheckPosition(tensor, "tensor", definition_.parameters.size()));
     Parameter& parameter = definition_.parameters[tensor];
@@ -189,6 +246,7 @@ class Typer {
         KW_ASSIGN_OR_RETURN(fill, Constant(options_.tensors(tensor).fill()));
       }
       parameter.fills_with_zero = fill.node().detail == 0;
+      KW_ASSIGN_OR_RETURN(fill, ConvertFill(fill, parameter));
       arguments.push_back(fill);
     }
     Instruction access{.kind = kind, .source = tensor};
@@ -199,7 +257,7 @@ class Typer {
       return InvalidArgument("a store has no value");
     } else {
       access.dtype = parameter.dtype;
-      KW_ASSIGN_OR_RETURN(last, graph::CastChecked(arguments.back(), parameter.dtype));
+      KW_ASSIGN_OR_RETURN(last, Convert(arguments.back(), parameter.dtype));
       arguments.pop_back();
     }
     for (const Term index : arguments) {

@@ -78,10 +78,89 @@ def test_an_index_from_data_that_is_out_of_range_gives_the_fill(gpu):
 
     kernel = tile.make(arrangement, application, (Tensor(2, other=7), Tensor(1), Tensor(2)))
     table = np.arange(24, dtype=np.float32).reshape(3, 8)
-    rows = np.array([2, 3, -1, 2**32, -(2**63), 0])
-    expected = np.full((6, 8), 7, np.float32)
-    expected[[0, 5]] = table[[2, 0]]
+    rows = np.array([2, 3, -4, 2**32, -(2**63), 0, -2])
+    expected = np.full((7, 8), 7, np.float32)
+    expected[[0, 5, 6]] = table[[2, 0, -2]]
     np.testing.assert_array_equal(gpu.tile_kernel(kernel, table, rows, like(expected)), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "index", "expected"), [(np.int8, -1, 300), (np.uint64, 2**64 - 1, 0)]
+)
+def test_a_negative_index_counts_from_the_end_whatever_its_dtype(gpu, dtype, index, expected):
+    @tile.jit
+    def pick(x: Tensor(1).tile((1,)).tile((-1,)), i: Tensor(1), out: Tensor(1).tile((1,))):
+        out = x[i]
+
+    result = gpu.tile_kernel(pick, np.arange(1, 301), np.array([index], dtype), Output(1, int))
+    assert result.tolist() == [expected]
+
+
+def fill_of(gpu, other, dtype):
+    @tile.jit
+    def widen(x: Tensor(1, other=other).tile((3,)), out: Threes):
+        out = x
+
+    return gpu.tile_kernel(widen, np.zeros(1, dtype), Output(3, dtype))[2].item()
+
+
+@pytest.mark.parametrize(
+    ("other", "dtype", "expected"),
+    [
+        (-math.inf, np.int8, -128),
+        (math.inf, np.int32, 2**31 - 1),
+        (-math.inf, np.int64, -(2**63)),
+        (math.inf, np.uint64, 2**64 - 1),
+        (-math.inf, np.uint8, 0),
+        (-math.inf, bool, False),
+        (math.inf, bool, True),
+        (1e9, np.int32, 10**9),
+        (2**63 - 1, np.int64, 2**63 - 1),
+        (65519, np.float16, 65504),
+    ],
+)
+def test_a_fill_takes_the_dtype_and_an_infinity_is_its_extreme(gpu, other, dtype, expected):
+    assert fill_of(gpu, other, dtype) == expected
+
+
+@pytest.mark.parametrize(
+    ("other", "dtype"),
+    [
+        (1e9, np.int16),
+        (2.0**63, np.int64),
+        (-1, np.uint8),
+        (0.5, np.int32),
+        (math.nan, np.int32),
+        (2, bool),
+        (-65520, np.float16),
+        (1e39, np.float32),
+    ],
+)
+def test_a_fill_that_does_not_fit_is_refused(gpu, other, dtype):
+    with pytest.raises(kw.InvalidArgument, match=r'test_tile.py:\d+": the fill value of "x"'):
+        fill_of(gpu, other, dtype)
+
+
+def test_a_tile_of_integers_that_is_full_of_infinity_has_the_extreme(gpu):
+    @tile.jit
+    def lowest(out: Threes):
+        out = tile.full(out.shape, -math.inf, out.dtype)
+
+    assert gpu.tile_kernel(lowest, Output(2, np.int16)).tolist() == [-32768] * 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(np.float16, 15), (kw.bfloat16, 127), (np.float32, 127), (float, 1023)]
+)
+def test_log2_and_exp2_are_exact_at_powers_of_two(gpu, dtype, limit):
+    @tile.jit
+    def both(powers: Threes, exponents: Threes, logarithms: Threes, raised: Threes):
+        logarithms, raised = tile.log2(powers), tile.exp2(exponents)
+
+    exponents = np.arange(1 - limit, limit + 1)
+    inputs = (2.0**exponents).astype(dtype), exponents.astype(dtype)
+    results = gpu.tile_kernel(both, *inputs, *[Output(exponents.shape, float)] * 2)
+    np.testing.assert_array_equal(results, [exponents, 2.0**exponents])
 
 
 def test_offsets_count_along_the_source(gpu):
@@ -304,6 +383,16 @@ def test_an_exported_kernel_builds_and_refuses_what_was_not_verified(tmp_path):
     assert status((0, 8), (8, 200), (0, 200)) == 0
     assert status((0, 8), (8, 200), (0, 200), address=2) == 1
     assert status((64, 8), (8, 200), (65, 200)) == 1
+
+
+def test_a_drawing_says_how_to_give_what_it_lacks():
+    a, _, c = matmul.kernel.arranged
+    blocks = {"block_m": 4, "block_n": 4, "block_k": 4}
+    with pytest.raises(kw.InvalidArgument, match="shape of c; give it as `others="):
+        tile.draw(a, (6, 8), **blocks)
+    with pytest.raises(kw.InvalidArgument, match="give it as `block_m="):
+        tile.draw(c, (6, 10))
+    assert len(tile.draw(a, (6, 8), others={c: (6, 10)}, **blocks).axes) == 6
 
 
 def test_a_drawing_has_a_panel_for_each_program():

@@ -102,6 +102,37 @@ def assigns_in_an_expression(x, y):
     y += scale
 
 
+def compares_a_dtype(x, y):
+    if x.dtype == tile.float32:  # here
+        y = x
+
+
+def compares_with_a_dtype(x, y):
+    y = x * (np.dtype("f4") != x.dtype)  # here
+
+
+def identifies_a_dtype(x, y):
+    y = x * (x.dtype is tile.float32)  # here
+
+
+def searches_for_a_dtype(x, y):
+    y = x * (x.dtype in (tile.float16, tile.float32))  # here
+
+
+def looks_up_a_dtype(x, y):
+    y = x * {tile.float32: 5}.get(x.dtype, 1)  # here
+
+
+def looks_up_a_size(x, y):
+    y = x * {8: 5}.get(x.source.shape[0], 1)  # here
+
+
+def stores_to_an_old_value(x, y):
+    old = y
+    for _ in range(COUNT):
+        old[...] += x  # here
+
+
 @pytest.mark.parametrize(
     ("application", "message"),
     [
@@ -116,6 +147,13 @@ def assigns_in_an_expression(x, y):
         (leaks_over_a_global, "'X' is not defined"),
         (reads_an_inner_counter_early, "'j' is not defined"),
         (assigns_in_an_expression, "not with `:=`"),
+        (compares_a_dtype, "dtype is not known"),
+        (compares_with_a_dtype, "dtype is not known"),
+        (identifies_a_dtype, "dtype is not known"),
+        (searches_for_a_dtype, "dtype is not known"),
+        (looks_up_a_dtype, "dtype is not known"),
+        (looks_up_a_size, "not known until the kernel runs"),
+        (stores_to_an_old_value, "held before the loop"),
     ],
 )
 def test_a_mistake_in_an_application_names_its_line(application, message):
@@ -125,6 +163,12 @@ def test_a_mistake_in_an_application_names_its_line(application, message):
     with pytest.raises(kw.InvalidArgument, match=message) as raised:
         make(application=caller)
     assert f"line {marked_line(application)}, in {application.__name__}" in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["timeout", "keep", "request_id", "warps", "tune", "others"])
+def test_a_symbol_cannot_have_the_name_of_a_keyword(name):
+    with pytest.raises(kw.InvalidArgument, match=f"(?s)cannot be named '{name}'.*test_tile_errors"):
+        tile.block_size(name)
 
 
 def bad_dot(x, y):

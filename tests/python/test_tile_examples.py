@@ -56,6 +56,11 @@ def test_max_pool2d(gpu, window):
     check(gpu, max_pool2d, definition, normal(np.float32, (2, 3, 17, 22)), window=window)
 
 
+def test_max_pool2d_of_negative_integers(gpu):
+    x, out = np.full((1, 1, 3, 3), -5, np.int32), Output((1, 1, 2, 2), np.int32)
+    assert (gpu.tile_kernel(max_pool2d.kernel, x, out, window=2, tune=False) == -5).all()
+
+
 @pytest.mark.parametrize(
     ("dtype", "m", "k", "n"),
     [
@@ -94,6 +99,13 @@ def test_addmm(gpu, dtype):
         return torch.addmm(c, a, b, beta=beta, alpha=alpha)
 
     check(gpu, addmm, definition, [*normal(dtype, (70, 72), (70, 40), (40, 72)), 0.5, -2.0])
+
+
+@pytest.mark.parametrize("ignored", [0, np.nan])
+def test_addmm_scales_the_product_before_it_is_rounded(gpu, ignored):
+    a = np.full((16, 16), 100, np.float16)
+    arguments = np.full_like(a, ignored), a, a, 0.0, 0.001, Output(a.shape, a.dtype)
+    assert (gpu.tile_kernel(addmm.kernel, *arguments, tune=False) == 160).all()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """An application means what it would in Python, or is refused."""
 
+import collections
 import functools
 import inspect
 import itertools
 import math
 import queue
 import random
+import runpy
 
 import numpy as np
 import pytest
@@ -194,3 +196,111 @@ def test_an_augmented_assignment_changes_a_list_in_place(gpu):
         y = sum(same)
 
     np.testing.assert_array_equal(result_of(gpu, application), 2 * X)
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def listed(*items, **named):
+    return [*items, *named.values()]
+
+
+def swaps_by_a_list(x, y):
+    x, y = [y, x]
+
+
+def swaps_by_a_generator(x, y):
+    x, y = (1 * each for each in (y, x))
+
+
+def swaps_by_a_generator_of_names(x, y):
+    x, y = (x if i else y for i in range(2))
+
+
+def swaps_by_a_dict(x, y):
+    old = {"x": x, "y": y}
+    x = old["y"]
+    y = old["x"]
+
+
+def swaps_by_a_named_tuple(x, y):
+    old = Pair(x, second=y)
+    x = old.second
+    y = old.first
+
+
+def swaps_by_appending(x, y):
+    old = []
+    old.append(x)
+    x = y
+    y = old[0]
+
+
+def swaps_by_a_call(x, y):
+    old = listed(x, other=y)
+    x = old[1]
+    y = old[0]
+
+
+@pytest.mark.parametrize(
+    "application",
+    [
+        swaps_by_a_list,
+        swaps_by_a_generator,
+        swaps_by_a_generator_of_names,
+        swaps_by_a_dict,
+        swaps_by_a_named_tuple,
+        swaps_by_appending,
+        swaps_by_a_call,
+    ],
+)
+def test_a_container_does_not_see_later_stores(gpu, application):
+    np.testing.assert_array_equal(gpu.tile_kernel(make(application), X, 10 * X), [10 * X, X])
+
+
+Row = tile.Tensor(1).tile((1,)).tile((-1,))
+
+
+def test_a_list_of_indexed_tiles_does_not_see_later_stores(gpu):
+    @tile.jit
+    def reverse(x: Row):
+        old = [x[i] for i in range(5)]
+        for i in range(5):
+            x[i] = old[4 - i]
+
+    np.testing.assert_array_equal(gpu.tile_kernel(reverse, X), X[::-1])
+
+
+def test_a_function_stores_to_an_indexed_tile_in_its_own_loop(gpu):
+    def add_often(total, x):
+        for _ in range(9):
+            total += x
+
+    @tile.jit
+    def kernel(x: Row):
+        passed_on(add_often)(x[0], x[1][:, None].sum())
+        add_often(total=x[2], x=x[1])
+
+    assert gpu.tile_kernel(kernel, X).tolist() == [9, 1, 11, 3, 4]
+
+
+@pytest.mark.parametrize("count", [8, 9])
+def test_a_negative_index_counts_from_the_end_in_a_loop_of_any_length(gpu, count):
+    @tile.jit
+    def differences(x: Row, y: Row):
+        for i in range(count):
+            y[i - count] = x[i] - x[i - 1] + x[i - 2 * count]
+
+    x = np.arange(1.0, count + 1)
+    np.testing.assert_array_equal(gpu.tile_kernel(differences, x, 0 * x), x - np.roll(x, 1))
+
+
+def test_a_nested_function_may_have_lines_that_are_not_indented(gpu, tmp_path):
+    lines = ["if True:", "  def f(x, y):", "# comment", "    y = x * len('''", "  ''')"]
+    path = tmp_path / "nested.py"
+    path.write_text("\n".join(lines))
+    np.testing.assert_array_equal(result_of(gpu, runpy.run_path(str(path))["f"]), 3 * X)
+    path = tmp_path / "wrong.py"
+    path.write_text("\n".join([*lines, "    y = z"]))
+    with pytest.raises(kw.InvalidArgument, match="line 6, in f"):
+        make(runpy.run_path(str(path))["f"])

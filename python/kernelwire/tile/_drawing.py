@@ -18,6 +18,7 @@ _MOST_PANELS = 16
 def indices(
     tensor: Tensor,
     shape: Sequence[int],
+    /,
     others: Mapping[Tensor, Sequence[int]] | None = None,
     **symbols: int,
 ) -> NDArray[np.int64]:
@@ -40,8 +41,13 @@ def indices(
         kind, first, second = formula[:3]
         if kind in FOLDS:
             return FOLDS[kind](value(first), value(second))
-        if first not in (symbols if kind == "symbol" else shapes):
-            raise InvalidArgument(f"the arrangement depends on {getattr(first, 'name', first)}")
+        if kind == "symbol" and first not in symbols:
+            raise InvalidArgument(f"the arrangement depends on {first}; give it as `{first}=...`")
+        if kind == "axis" and first not in shapes:
+            raise InvalidArgument(
+                f"the arrangement depends on the shape of {first.name}; give it as "
+                f"`others={{tensor: shape}}`, where `tensor` is {first.name} in `kernel.arranged`"
+            )
         return symbols[first] if kind == "symbol" else shapes[first][second]
 
     if len(shape) != tensor.source.ndim:
@@ -87,6 +93,7 @@ def _cut(array: NDArray[Any], axis: int, inner_axis: int, cut: tuple[Any, ...], 
 def draw(
     tensor: Tensor,
     shape: Sequence[int],
+    /,
     others: Mapping[Tensor, Sequence[int]] | None = None,
     **symbols: int,
 ) -> Any:

@@ -3,9 +3,9 @@
 import ast
 import functools
 import inspect
+import itertools
 import operator
 import sys
-import textwrap
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -17,7 +17,7 @@ from kernelwire._lines import Line
 from kernelwire._operations.base import reading
 from kernelwire.tile._symbols import Operand, formula_of, recorder
 from kernelwire.tile._tensors import origin_of
-from kernelwire.tile._tiles import Part, Tile, pinned
+from kernelwire.tile._tiles import DTypeOf, Part, Tile, pinned
 
 # A loop of a known count up to this is unrolled, and its counter is a Python int.
 _MAX_UNROLLED = 8
@@ -45,34 +45,86 @@ class _Return(BaseException):
     pass
 
 
-class _RouteCalls(ast.NodeTransformer):
+class _Rewriter(ast.NodeTransformer):
+    """Routes expressions through `_HOOKS`.
+
+    A tile is pinned where it is named, so that no container sees later stores. Only a call's
+    arguments, a store's target and the operands of `is` are the parts themselves.
+    """
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return _hook("__pinned__", node, node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        node.value, node.slice = self._reference(node.value), self.visit(node.slice)
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        name = ast.copy_location(ast.Name("__call__", ast.Load()), node)
-        return ast.copy_location(ast.Call(name, [node.func, *node.args], node.keywords), node)
+        call = _hook("__call__", node, *map(self._reference, [node.func, *node.args]))
+        call.keywords = node.keywords
+        for keyword in call.keywords:
+            keyword.value = self._reference(keyword.value)
+        return call
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if not all(isinstance(each, ast.Is | ast.IsNot) for each in node.ops):
+            return self.generic_visit(node)
+        operands = [self._reference(each) for each in (node.left, *node.comparators)]
+        # Even a dtype is known not to be None.
+        if not any(isinstance(each, ast.Constant) for each in node.comparators):
+            operands = [_hook("__known__", node, each) for each in operands]
+        node.left, *node.comparators = operands
+        return node
+
+    def _reference(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name():
+                return node
+            case ast.Starred(value):
+                node.value = self._reference(value)
+                return node
+            case ast.Subscript(value, key):
+                return _hook("__item__", node, self._reference(value), self.visit(key))
+        return self.visit(node)
+
+
+def _hook(name: str, place: ast.expr, *arguments: ast.expr) -> ast.Call:
+    function = ast.copy_location(ast.Name(name, ast.Load()), place)
+    return ast.copy_location(ast.Call(function, list(arguments), []), place)
 
 
 @functools.lru_cache(256)
 def _body(code: CodeType) -> list[ast.stmt]:
     try:
         lines, first = inspect.getsourcelines(code)
-        definition = ast.parse(textwrap.dedent("".join(lines))).body[0]
+        # An indented `def` is parsed as a block: its comments and strings need not be indented.
+        nested = lines[0][0].isspace()
+        outer: Any = ast.parse("if True:\n" * nested + "".join(lines)).body[0]
+        definition = outer.body[0] if nested else outer
     except (OSError, SyntaxError):
         definition = ast.Pass()
     if not isinstance(definition, ast.FunctionDef) or definition.name != code.co_name:
         raise InvalidArgument(
             f"the source of {code.co_name} cannot be read; an application is a `def` in a file"
         )
-    ast.increment_lineno(definition, first - 1)
-    return [_RouteCalls().visit(statement) for statement in definition.body]
+    ast.increment_lineno(definition, first - 1 - nested)
+    return [_Rewriter().visit(statement) for statement in definition.body]
 
 
 def run(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """Run a function as an application."""
     if not isinstance(function, FunctionType):
         raise InvalidArgument(f"an application is a function, not a {type(function).__name__}")
+    signature = inspect.signature(function, follow_wrapped=False)
+    # Those that go into a dict are values, as in any other.
+    keywords = {
+        name: each if name in signature.parameters else pinned(each)
+        for name, each in keywords.items()
+    }
     with reading(function.__name__):
-        bound = inspect.signature(function, follow_wrapped=False).bind(*arguments, **keywords)
+        bound = signature.bind(*arguments, **keywords)
     bound.apply_defaults()
     origin = recorder().origin
     try:
@@ -100,7 +152,18 @@ def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         and any(isinstance(each, Operand) for each in (*arguments, *keywords.values()))
     ):
         return run(function, *arguments, **keywords)
-    return function(*arguments, **keywords)
+    return function(*pinned(arguments), **{name: pinned(each) for name, each in keywords.items()})
+
+
+def _item(whole: Any, key: Any) -> Any:
+    return whole._indexed(key) if isinstance(whole, Part) and not whole._is_tile else whole[key]
+
+
+def _known(value: Any) -> Any:
+    return value._refuse() if isinstance(value, DTypeOf) else value
+
+
+_HOOKS = {"__call__": _call, "__item__": _item, "__known__": _known, "__pinned__": pinned}
 
 
 class _Frame:
@@ -110,7 +173,7 @@ class _Frame:
         own = set().union(*map(_assigned, _body(self._code)))
         # One dictionary throughout, so that a lambda sees later assignments, as in Python.
         self._scope = {name: value for name, value in outer.items() if name not in own}
-        self._scope.update(arguments, __call__=_call)
+        self._scope.update(arguments | _HOOKS)
         if "__class__" in outer:  # A bare super() would look for these in the function's frame.
             implied = outer["__class__"], next(iter(arguments.values()), None)
             self._scope["super"] = lambda *given: super(*(given or implied))
@@ -140,15 +203,15 @@ class _Frame:
             case ast.Assign(targets, value):
                 result = self._evaluate(value)
                 for target in targets:
-                    self._assign(target, _snapshot(result))
+                    self._assign(target, pinned(result))
             case ast.AnnAssign(target, _, value) if value is not None:
-                self._assign(target, _snapshot(self._evaluate(value)))
+                self._assign(target, self._evaluate(value))
             case ast.AugAssign(ast.Name(name) as target, op, value):
                 old = self._evaluate(ast.copy_location(ast.Name(name, ast.Load()), target))
-                self._assign(target, _OPERATORS[type(op)](old, self._evaluate(value)))
+                self._assign(target, _OPERATORS[type(op)](pinned(old), self._evaluate(value)))
             case ast.AugAssign(ast.Subscript() as target, op, value):
                 part = self._part(target)
-                part._store(_OPERATORS[type(op)](part, self._evaluate(value)))
+                part._store(_OPERATORS[type(op)](pinned(part), self._evaluate(value)))
             case ast.For(orelse=[]):
                 self._repeat(statement)
             case ast.If(test, body, orelse):
@@ -181,7 +244,9 @@ class _Frame:
             case ast.Name(name):
                 self._scope[name] = value
             case ast.Tuple(targets) | ast.List(targets):
-                for each, item in zip(targets, value, strict=True):
+                # As in Python, a generator gives all of its items before the first store.
+                items = list(itertools.islice(value, len(targets) + 1))
+                for each, item in zip(targets, items, strict=True):
                     self._assign(each, item)
             case ast.Subscript():
                 self._part(target)._store(value)
@@ -262,7 +327,3 @@ def _assigned(tree: ast.AST) -> set[str]:
         return {tree.id}
     inner = (each for each in ast.iter_child_nodes(tree) if not isinstance(each, ast.comprehension))
     return set().union(*map(_assigned, inner))
-
-
-def _snapshot(value: Any) -> Any:
-    return tuple(map(_snapshot, value)) if type(value) is tuple else pinned(value)

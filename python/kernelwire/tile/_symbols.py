@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 
 from kernelwire._errors import InvalidArgument
+from kernelwire._lines import Line
+from kernelwire._operations.base import CallOptions
 
 if TYPE_CHECKING:
     from kernelwire.tile._tiles import Recorder
@@ -30,6 +32,8 @@ RECORDER: "ContextVar[Recorder]" = ContextVar("recorder")
 """Takes the instructions of the application that is being traced."""
 
 _UNNAMED = itertools.count()
+# What a call or a drawing takes by keyword, beside the symbols.
+_KEYWORDS = CallOptions.__optional_keys__ | {"tune", "warps", "stages", "compile_seconds", "others"}
 
 
 def recorder() -> "Recorder":
@@ -83,7 +87,10 @@ class Operand:
     __lt__, __gt__ = _both("less")
     __le__, __ge__ = _both("less_equal")
     __eq__, __ne__ = _both("equal")[0], _both("not_equal")[0]
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        # A set or a dict would silently find that a size or a counter equals none of its keys.
+        return id(self) if RECORDER.get(None) is None else self._refuse()
 
     def __neg__(self) -> Any:
         return 0 - self if isinstance(self, Symbol) else apply("negative", self)
@@ -107,7 +114,7 @@ class Symbol(Operand):
     """An integer that a call gives by name. Arithmetic on symbols and on shapes gives more.
 
     Args:
-        name: The keyword that gives its value.
+        name: The keyword that gives its value. It cannot be one of a call's own, like `timeout`.
         constexpr: Compile a kernel for each value. Otherwise the value is an argument.
         meta: It is a block size: a constant that the server chooses, unless the call gives it.
         lower_bound: The least block size that the server may choose.
@@ -122,6 +129,11 @@ class Symbol(Operand):
         lower_bound: int = 0,
         upper_bound: int = 0,
     ) -> None:
+        if name in _KEYWORDS:
+            raise InvalidArgument(
+                f"a symbol cannot be named {name!r}, since these keywords have their own meaning: "
+                f"{', '.join(sorted(_KEYWORDS))}\n{Line.of_caller()}"
+            )
         kind = "KIND_BLOCK_SIZE" if meta else "KIND_CONSTANT" if constexpr else "KIND_UNSPECIFIED"
         self._formula: Formula = ("symbol", name, kind, lower_bound, upper_bound)
 

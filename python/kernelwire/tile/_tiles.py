@@ -1,9 +1,10 @@
 """The values of an application, and what records their instructions."""
 
 import copy
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -82,10 +83,29 @@ class Recorder:
                 shape[axis] = size if formula_of(shape[axis]) == 1 else shape[axis]
         return Tile(self.emit(tiles, function=FUNCTIONS[function]), shape)
 
+    def index(self, value: Any, size: Any) -> "Tile":
+        """Return an index along an axis of a level. A negative one counts from the end."""
+        if isinstance(value, int) and value >= 0:
+            return self.tile(value)
+        node = self.emit([value], index=self.size(formula_of(size)))
+        # Once, and outside the loops that it does not depend on, so that loads can run ahead.
+        self.blocks[-1].pop()
+        block = next((each for each in self.blocks if node.arguments[0] in each), self.blocks[-1])
+        for each in block:
+            if each.arguments == node.arguments and each.message == node.message:
+                return Tile(each, ())
+        block.append(node)
+        return Tile(node, ())
+
     def finish(self) -> None:
         """Put the instructions into the message."""
-        numbers = {node: number for number, node in enumerate(self.blocks[0])}
-        for node in self.blocks[0]:
+        # A tile is loaded wherever it is named, even if only for its shape.
+        used = {each for node in self.blocks[0] for each in node.arguments}
+        nodes = [
+            node for node in self.blocks[0] if node in used or not node.message.HasField("load")
+        ]
+        numbers = {node: number for number, node in enumerate(nodes)}
+        for node in nodes:
             if not all(each in numbers for each in node.arguments):
                 raise InvalidArgument(
                     f'at "{node.message.origin}": a Python object has kept a tile from an earlier '
@@ -119,12 +139,17 @@ class DTypeOf:
 
     tile: "Tile"
 
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise InvalidArgument(
+            "a tile's dtype is not known until the kernel is called, so Python cannot decide by "
+            "it; pass it to `to`, `zeros` or `full`, or make a kernel for each dtype"
+        )
+
+    __eq__ = __ne__ = __hash__ = _refuse
+
 
 class Tile(Operand):
     """A value in an application: a small array, with NumPy's broadcasting and dtypes."""
-
-    # A set or a dict would silently find that a loop's counter equals none of its keys.
-    __hash__ = Operand._refuse
 
     def __init__(self, node: Node, shape: Sequence[Any]) -> None:
         self._known: Node | None = node
@@ -229,6 +254,8 @@ class Part(Tile):
         self._number = recorder().sources.index(tensor.source)
         self._block = recorder().blocks[-1]
         self._known = None
+        # If it is `pinned`, the block in which it was read.
+        self._pinned_in: list[Node] | None = None
         self.shape = tuple(as_size(size) for size, _ in self._level)
 
     @property
@@ -244,16 +271,13 @@ class Part(Tile):
         return Tile(node, [as_size(size) for size, along in self._level if axis in along])
 
     def __getitem__(self, key: Any) -> Tile:
-        return super().__getitem__(key) if self._is_tile else self._indexed(key)
+        return super().__getitem__(key) if self._is_tile else pinned(self._indexed(key))
 
     def _indexed(self, key: Any) -> "Part":
         items = key if isinstance(key, tuple) else (key,)
         if len(items) != self.ndim:
             raise InvalidArgument(f"{self!r} takes {self.ndim} indices, but has {len(items)}")
-        indices = [
-            recorder().tile(pinned(size + each if isinstance(each, int) and each < 0 else each))
-            for each, size in zip(items, self.shape, strict=True)
-        ]
+        indices = map(recorder().index, items, self.shape)
         return Part(self._tensor, self._depth + 1, [*self._indices, *indices])
 
     def __repr__(self) -> str:
@@ -282,13 +306,24 @@ class Part(Tile):
 
     def _store(self, value: Any) -> None:
         self._expect_tile()
-        recorder().emit([*self._indices, value], store=self._number)
-        recorder().stored.add(self._number)
+        trace = recorder()
+        if self._pinned_in is not None and self._pinned_in is not trace.blocks[-1]:
+            raise InvalidArgument(
+                f"this is what {self!r} held before the loop, so the loop cannot store to it; use "
+                "the parameter itself, and not a variable or a container"
+            )
+        trace.emit([*self._indices, value], store=self._number)
+        trace.stored.add(self._number)
         self._known = None
+        if self._pinned_in is not None:
+            self._known = self._node()
 
 
 def pinned(value: Any) -> Any:
-    """Return what a variable holds of a value: later stores do not change it."""
+    """Return a value as it is now: later stores do not change it."""
+    if type(value) is tuple:  # A function's `*arguments` are the parts themselves.
+        items = tuple(map(pinned, value))
+        return value if all(map(operator.is_, items, value)) else items
     if (
         not isinstance(value, Part)
         or not value._is_tile
@@ -297,4 +332,6 @@ def pinned(value: Any) -> Any:
         return value
     result = copy.copy(value)
     result._known = value._node()
+    if result._pinned_in is None:
+        result._pinned_in = recorder().blocks[-1]
     return result
