@@ -24,6 +24,10 @@ absl::StatusOr<Connection> Connection::Connect(const std::string& address,
   if (std::isnan(options.retry_time.count()) || options.retry_time < Seconds(0)) {
     return InvalidArgument("retry_time is ", options.retry_time.count(), ", but must be 0 or more");
   }
+  const double poll_seconds = options.poll_time.count();
+  if (std::isnan(poll_seconds) || poll_seconds < 0 || poll_seconds > 1) {
+    return InvalidArgument("poll_time is ", poll_seconds, ", but must be from 0 to 1 second");
+  }
   KW_ASSIGN_OR_RETURN(const auto credentials, Credentials::Create(options));
   KW_ASSIGN_OR_RETURN(const std::vector<std::string> addresses, ParseAddresses(address));
   std::vector<Endpoint> entries;

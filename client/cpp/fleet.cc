@@ -64,7 +64,7 @@ class Fleet final : public Servers {
  public:
   Fleet(std::vector<Endpoint> entries, const ConnectOptions& options)
       : entries_(std::move(entries)),
-        connections_(options.connections),
+        options_(options),
         resolver_(options.resolver ? options.resolver : Resolve),
         resolved_(entries_.size()),
         follower_([this](const std::stop_token& stop) { Follow(stop); }) {}
@@ -231,7 +231,7 @@ class Fleet final : public Servers {
       }
     }
     for (const auto& [address, endpoint] : wanted) {
-      Member& member = members_.emplace_back(std::make_shared<Replica>(endpoint, connections_));
+      Member& member = members_.emplace_back(std::make_shared<Replica>(endpoint, options_));
       member.watcher =
           std::jthread([this, &member](const std::stop_token& stop) { Watch(stop, member); });
     }
@@ -278,7 +278,7 @@ class Fleet final : public Servers {
   }
 
   const std::vector<Endpoint> entries_;
-  const int connections_;
+  const ConnectOptions options_;
   const Resolver resolver_;
 
   Mutex resolving_;

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <string>
+#include <thread>
 
 #include "client/cpp/rpc.h"
 
@@ -32,8 +33,18 @@ class RawCall {
     call_->WritesDone(this);
     Wait();
   }
-  bool Read(grpc::ByteBuffer& message) {
+  // Polls for `poll_time` before it sleeps.
+  bool Read(grpc::ByteBuffer& message, Duration poll_time = {}) {
     call_->Read(&message, this);
+    const TimePoint give_up = TimePoint::clock::now() + poll_time;
+    while (TimePoint::clock::now() < give_up) {
+      void* tag = nullptr;
+      bool ok = false;
+      const auto state = queue_.AsyncNext(&tag, &ok, gpr_time_0(GPR_CLOCK_MONOTONIC));
+      if (state == grpc::CompletionQueue::GOT_EVENT) return ok;
+      // The server may be waiting for this very core.
+      std::this_thread::yield();
+    }
     return Wait();
   }
   void Cancel() { context_.TryCancel(); }

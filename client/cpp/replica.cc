@@ -13,13 +13,13 @@ constexpr std::chrono::milliseconds kQuietTimeElsewhere(1000);
 
 }  // namespace
 
-Replica::Replica(Endpoint endpoint, int connections)
+Replica::Replica(Endpoint endpoint, const ConnectOptions& options)
     : endpoint_(std::move(endpoint)),
       rpc_(endpoint_),
       quiet_time_(IsOnThisHost(endpoint_.address) ? kQuietTimeHere : kQuietTimeElsewhere),
-      bulk_(endpoint_, rpc_, connections),
+      bulk_(endpoint_, rpc_, options.connections),
       leases_(rpc_, [this] { Describe(DeadlineAfter(kDescribeTime)).IgnoreError(); }),
-      blocking_streams_(rpc_),
+      blocking_streams_(rpc_, FromSeconds(options.poll_time.count())),
       shared_stream_(rpc_) {}
 
 absl::StatusOr<v1::ServerInfo> Replica::Describe(Deadline deadline) {

@@ -8,6 +8,7 @@
 #include "client/cpp/leases.h"
 #include "client/cpp/regions.h"
 #include "client/cpp/streams.h"
+#include "kernelwire/client.h"
 
 namespace kernelwire::client {
 
@@ -15,7 +16,7 @@ namespace kernelwire::client {
 // Nothing here retries. Thread-safe. Destruction releases its handles.
 class Replica {
  public:
-  Replica(Endpoint endpoint, int connections);
+  Replica(Endpoint endpoint, const ConnectOptions& options);
 
   // Asks the server to describe itself, and follows what it says.
   absl::StatusOr<v1::ServerInfo> Describe(Deadline deadline);

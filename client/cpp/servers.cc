@@ -9,8 +9,8 @@ namespace {
 
 class OneServer final : public Servers {
  public:
-  OneServer(const Endpoint& endpoint, int connections)
-      : only_(std::make_shared<Replica>(endpoint, connections)) {}
+  OneServer(const Endpoint& endpoint, const ConnectOptions& options)
+      : only_(std::make_shared<Replica>(endpoint, options)) {}
 
   std::shared_ptr<Replica> Only() const override { return only_; }
   std::shared_ptr<Replica> Holder(const std::string& /*handle*/) override { return only_; }
@@ -36,10 +36,9 @@ class OneServer final : public Servers {
 
 absl::StatusOr<std::unique_ptr<Servers>> Servers::Open(const std::vector<Endpoint>& entries,
                                                        const ConnectOptions& options) {
-  std::unique_ptr<Servers> servers =
-      entries.size() == 1 && !IsName(entries.front().address)
-          ? std::make_unique<OneServer>(entries.front(), options.connections)
-          : CreateFleet(entries, options);
+  std::unique_ptr<Servers> servers = entries.size() == 1 && !IsName(entries.front().address)
+                                         ? std::make_unique<OneServer>(entries.front(), options)
+                                         : CreateFleet(entries, options);
   const absl::Status status = servers->Survey(DeadlineAfter(options.timeout));
   if (status.ok()) return servers;
   const auto address = [](std::string* text, const Endpoint& entry) { *text += entry.address; };

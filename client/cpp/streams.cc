@@ -1,6 +1,9 @@
 #include "client/cpp/streams.h"
 
+#include <atomic>
+
 #include "client/cpp/errors.h"
+#include "server/rpc/bulk_codec.h"
 
 namespace kernelwire::client {
 
@@ -15,11 +18,7 @@ class JobStream {
   bool Read(v1::RunStreamResponse& reply) { return call_->Read(&reply); }
   void Cancel() { context_.TryCancel(); }
 
-  // Why a read failed.
-  absl::Status Finish() {
-    const absl::Status status = FromGrpc(call_->Finish(), context_);
-    return status.ok() ? absl::UnavailableError("the server ended the stream") : status;
-  }
+  absl::Status Finish() { return FromGrpc(call_->Finish(), context_); }
 
  private:
   // Destroying it cancels the call.
@@ -28,6 +27,16 @@ class JobStream {
 };
 
 namespace {
+
+constexpr char kRunStream[] = "/kernelwire.v1.KernelwireService/RunStream";
+
+// Of the whole process. Only the first polls, so that polling takes one core at most.
+std::atomic<int> waiting_calls = 0;
+
+// Why a read failed, from how its stream finished.
+absl::Status Ended(const absl::Status& status) {
+  return status.ok() ? absl::UnavailableError("the server ended the stream") : status;
+}
 
 Answer AnswerOf(v1::RunStreamResponse& reply) {
   if (!reply.has_error()) return std::move(*reply.mutable_response());
@@ -39,7 +48,8 @@ absl::Status Closed() { return absl::CancelledError("the connection is closed");
 }  // namespace
 
 Answer BlockingStreams::Run(const v1::RunStreamRequest& request) {
-  std::shared_ptr<JobStream> stream;
+  grpc::ByteBuffer message = Encode(request);
+  std::shared_ptr<RawCall> stream;
   {
     const MutexLock lock(mutex_);
     if (!idle_.empty()) {
@@ -48,13 +58,18 @@ Answer BlockingStreams::Run(const v1::RunStreamRequest& request) {
     }
   }
   // A stream that broke while idle has not sent the job, so a new one may.
-  if (stream == nullptr || !stream->Write(request)) {
+  if (stream == nullptr || !stream->Write(message)) {
     stream = Open();
     if (stream == nullptr) return Closed();
-    stream->Write(request);
+    stream->Write(message);
   }
+  message.Clear();
+  const bool alone = waiting_calls++ == 0;
+  const bool answered = stream->Read(message, alone ? poll_time_ : Duration::zero());
+  --waiting_calls;
+  if (!answered) return Ended(stream->Finish());
   v1::RunStreamResponse reply;
-  if (!stream->Read(reply)) return stream->Finish();
+  if (!Decode(message, reply).ok()) return absl::InternalError("the server's answer is malformed");
   const MutexLock lock(mutex_);
   idle_.push_back(std::move(stream));
   return AnswerOf(reply);
@@ -63,16 +78,16 @@ Answer BlockingStreams::Run(const v1::RunStreamRequest& request) {
 void BlockingStreams::Close() {
   const MutexLock lock(mutex_);
   closed_ = true;
-  for (const std::weak_ptr<JobStream>& each : all_) {
-    if (const std::shared_ptr<JobStream> stream = each.lock()) stream->Cancel();
+  for (const std::weak_ptr<RawCall>& each : all_) {
+    if (const std::shared_ptr<RawCall> stream = each.lock()) stream->Cancel();
   }
 }
 
-std::shared_ptr<JobStream> BlockingStreams::Open() {
-  auto stream = std::make_shared<JobStream>(rpc_);
+std::shared_ptr<RawCall> BlockingStreams::Open() {
+  auto stream = std::make_shared<RawCall>(rpc_, kRunStream, kNoDeadline);
   const MutexLock lock(mutex_);
   if (closed_) return nullptr;
-  std::erase_if(all_, [](const std::weak_ptr<JobStream>& each) { return each.expired(); });
+  std::erase_if(all_, [](const std::weak_ptr<RawCall>& each) { return each.expired(); });
   all_.push_back(stream);
   return stream;
 }
@@ -134,7 +149,7 @@ void SharedStream::Read(JobStream& stream) {
   }
   const MutexLock writing(writing_);
   broken_ = true;
-  const absl::Status status = stream.Finish();
+  const absl::Status status = Ended(stream.Finish());
   const MutexLock lock(mutex_);
   cancellable_.reset();
   for (const auto& [id, done] : std::exchange(waiting_, {})) done(status);

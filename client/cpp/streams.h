@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "client/cpp/raw_call.h"
 #include "client/cpp/rpc.h"
 #include "kernels/runtime/mutex.h"
 
@@ -20,7 +21,7 @@ class JobStream;
 // Thread-safe.
 class BlockingStreams {
  public:
-  explicit BlockingStreams(Rpc rpc) : rpc_(std::move(rpc)) {}
+  BlockingStreams(Rpc rpc, Duration poll_time) : rpc_(std::move(rpc)), poll_time_(poll_time) {}
 
   Answer Run(const v1::RunStreamRequest& request);
   // Cancels the calls in flight, and fails all later ones.
@@ -28,13 +29,14 @@ class BlockingStreams {
 
  private:
   // Null once closed.
-  std::shared_ptr<JobStream> Open();
+  std::shared_ptr<RawCall> Open();
 
   const Rpc rpc_;
+  const Duration poll_time_;
   Mutex mutex_;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
-  std::vector<std::weak_ptr<JobStream>> all_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::shared_ptr<JobStream>> idle_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<RawCall>> all_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<RawCall>> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Many jobs in flight on one stream, which is opened again after it breaks. Thread-safe.

@@ -1,7 +1,9 @@
 // The C++ client, against a server in this process.
 #include "kernelwire/client.h"
 
+#include <cmath>
 #include <numeric>
+#include <thread>
 
 #include "kernels/registry/backends.h"
 #include "server/rpc/server.h"
@@ -92,6 +94,35 @@ TEST_F(ClientTest, FuturesAreAnsweredAsTheyFinishAndCanBeCancelled) {
   EXPECT_FALSE(slow.Ready());
   slow.Cancel();
   EXPECT_THAT(slow.Get(), Fails(StatusCode::kCancelled, ""));
+}
+
+TEST_F(ClientTest, EachThreadGetsItsOwnAnswerWhetherItPollsOrSleeps) {
+  for (const double poll_seconds : {0.0, 20e-6, 1.0}) {
+    const client::Connection gpu =
+        *client::Connection::Connect(server_->address(), {.poll_time = Seconds(poll_seconds)});
+    const auto look_up = [&](int32_t row) {
+      const std::vector<int32_t> indices = {row};
+      client::Job job;
+      job.Return(job.Add(v1::GatherReduce(),
+                         {ArrayView::Of(table_, {3, 2}), ArrayView::Of(indices, {1, 1})}));
+      for (int i = 0; i < 100; ++i) {
+        const absl::StatusOr<client::Results> results = gpu.Run(job);
+        ASSERT_THAT(results, IsOk());
+        ASSERT_EQ(results->array().values<float>()[0], table_[2 * row]);
+      }
+    };
+    const std::jthread first(look_up, 0);
+    const std::jthread second(look_up, 1);
+    look_up(2);
+  }
+}
+
+TEST_F(ClientTest, APollTimeOutOfRangeIsRefused) {
+  for (const double poll_seconds : {-1.0, 2.0, std::nan("")}) {
+    EXPECT_THAT(
+        client::Connection::Connect(server_->address(), {.poll_time = Seconds(poll_seconds)}),
+        Fails(StatusCode::kInvalidArgument, "poll_time"));
+  }
 }
 
 TEST_F(ClientTest, SynchronizeWaitsForFutures) {

@@ -44,6 +44,9 @@ struct ConnectOptions {
   Seconds retry_time{10};
   // How many connections large tensors are striped over.
   int connections = 8;
+  // How long `Run` polls for its answer before it sleeps, since waking costs tens of microseconds.
+  // At most 1 second. Only one thread of a process polls at a time.
+  Seconds poll_time{500e-6};
   // In place of the system's.
   Resolver resolver;
 };
