@@ -128,6 +128,7 @@ class Arithmetic(ABC):
     maximum, minimum, isnan, isfinite = map(_method, ("maximum", "minimum", "isnan", "isfinite"))
     floor, ceil, rint, sqrt, rsqrt = map(_method, ("floor", "ceil", "rint", "sqrt", "rsqrt"))
     exp, expm1, log, log1p, erf = map(_method, ("exp", "expm1", "log", "log1p", "erf"))
+    exp2, log2 = map(_method, ("exp2", "log2"))
     sin, cos, tan, sinh, cosh, tanh = map(_method, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
     arcsin, arccos, arctan = map(_method, ("arcsin", "arccos", "arctan"))
     relu, sigmoid, silu, gelu = map(_method, ("relu", "sigmoid", "silu", "gelu"))

@@ -69,7 +69,7 @@ def test_random_programs_have_numpys_finite_differences(gpu, seed):
 @pytest.mark.parametrize(
     "names",
     [
-        "negative abs square sqrt rsqrt exp expm1 log log1p sin cos tan",
+        "negative abs square sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tan",
         "arcsin arccos arctan sinh cosh tanh erf floor sign",
         "relu sigmoid silu gelu softplus real imag conj",
     ],

@@ -42,9 +42,8 @@ class ElementwiseOperations(Caller[R]):
     greater, greater_equal, where = _functions("greater greater_equal where")
     isnan, isfinite, floor, ceil, rint = _functions("isnan isfinite floor ceil rint")
     bitwise_and, bitwise_or, bitwise_xor = _functions("bitwise_and bitwise_or bitwise_xor")
-    invert, sqrt, rsqrt, exp, expm1, log, log1p = _functions(
-        "invert sqrt rsqrt exp expm1 log log1p"
-    )
+    invert, sqrt, rsqrt = _functions("invert sqrt rsqrt")
+    exp, exp2, expm1, log, log2, log1p = _functions("exp exp2 expm1 log log2 log1p")
     sin, cos, tan, arcsin, arccos, arctan = _functions("sin cos tan arcsin arccos arctan")
     arctan2, hypot, sinh, cosh, tanh, erf = _functions("arctan2 hypot sinh cosh tanh erf")
     relu, sigmoid, silu, gelu, softplus = _functions("relu sigmoid silu gelu softplus")

@@ -4,14 +4,11 @@ from typing import Any
 
 from kernelwire._errors import InvalidArgument
 from kernelwire._operations.base import Argument, Caller, CallOptions, R
-from kernelwire._operations.elementwise import _functions
 from kernelwire.tile._kernel import Kernel, Output
 
 
 class TileOperations(Caller[R]):
     """The kernels of `kw.tile`."""
-
-    exp2, log2 = _functions("exp2 log2")
 
     def tile_kernel(self, kernel: Kernel, /, *tensors: Argument | Output, **keywords: Any) -> R:
         """Run a kernel that `kw.tile.make` or `kw.tile.jit` gave.
