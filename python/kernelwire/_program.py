@@ -248,12 +248,14 @@ def _key_of(leaf: Any) -> Hashable:
         if leaf.dynamic:
             shape = tuple(-1 if axis in leaf.dynamic else size for axis, size in enumerate(shape))
         return leaf.source.dtype, shape, leaf.weak
-    if not isinstance(leaf, Hashable):
+    try:
+        hash(leaf)  # A frozen dataclass is Hashable even if its fields are not.
+    except TypeError:
         raise InvalidArgument(
             f"a {type(leaf).__name__} is no array, and cannot be a static argument since it has no "
             "hash; put its arrays in a tuple or a dict"
-        )
-    return type(leaf), leaf
+        ) from None
+    return leaf.__class__, leaf
 
 
 def _job_of(traced: _Traced, tensors: list[_Tensor]) -> Job:

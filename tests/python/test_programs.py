@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import concurrent.futures
+import dataclasses
 import gc
 import sys
 
@@ -208,6 +209,13 @@ def test_a_size_that_is_looked_up_is_guarded_or_refused(gpu, factor):
 def test_fetching_a_traced_value_is_explained(gpu, method):
     with pytest.raises(kw.InvalidArgument, match="not known while its program is traced"):
         gpu.program(lambda x: getattr(x, method)())(X)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_dataclass_of_arrays_is_refused_with_the_remedy(gpu, frozen):
+    holder = dataclasses.make_dataclass("Holder", ["x"], frozen=frozen)(X)
+    with pytest.raises(kw.InvalidArgument, match="put its arrays in a tuple or a dict"):
+        gpu.program(lambda holder: holder.x + 1)(holder)
 
 
 def test_errors_give_the_step_and_the_users_line(gpu):
