@@ -54,7 +54,8 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def _is_numbers(items: list[Any]) -> bool:
     """Say whether a list is an array written out."""
-    return bool(items) and all(
+    # torch.compile traces this, and PyTorch 2.11 cannot trace `bool` of a list.
+    return len(items) > 0 and all(
         _is_numbers(each) if isinstance(each, list) else isinstance(each, _NUMBER) for each in items
     )
 
