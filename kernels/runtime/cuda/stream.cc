@@ -12,9 +12,9 @@
 namespace kernelwire {
 namespace {
 
-// Waking from a blocking wait costs tens of microseconds, so short jobs are polled for. Past this
-// time that cost is about 1% of the job, and no longer worth a core.
-constexpr std::chrono::milliseconds kPollTime(5);
+// Waking an idle core from a blocking wait costs up to 0.7 ms in a virtual machine, so short jobs
+// are polled for. Past this time that cost is about 1% of the job, and no longer worth a core.
+constexpr std::chrono::milliseconds kPollTime(50);
 
 struct CudaEvent final : Event {
   ~CudaEvent() override {
