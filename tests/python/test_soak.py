@@ -167,8 +167,9 @@ def thread_names(server):
 def test_a_soak_gets_no_wrong_answer_and_the_server_stays_level(
     serve, device, cache_dir, tmp_path, monkeypatch
 ):
-    # Otherwise each of glibc's arenas keeps some freed slices, which hides a small leak.
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    # Otherwise the heap and each thread keep what they free, which hides a small leak.
+    monkeypatch.setenv("TCMALLOC_AGGRESSIVE_DECOMMIT", "1")
+    monkeypatch.setenv("TCMALLOC_MAX_TOTAL_THREAD_CACHE_BYTES", "0")
     tokens = tmp_path / "tokens"
     tokens.write_text("".join(f"tenant{n} token{n}\n" for n in range(TENANTS)))
     flags = [f"--token_file={tokens}", "--tenant_memory_mib=256", f"--lease_seconds={LEASE}"]
@@ -201,7 +202,7 @@ def test_a_soak_gets_no_wrong_answer_and_the_server_stays_level(
     assert len(done) == 9
     assert metric(server, "jobs_total", status="INTERNAL") == 0
     assert http(server, "/readyz")[0] == 200
-    # The first half warms the caches and the allocator's arenas up.
+    # The first half warms the caches and the heap up.
     middle = len(levels) // 2
     for column, slack in enumerate([24, 8, 4]):
         early = max(level[column] for level in levels[:middle])

@@ -4,10 +4,8 @@ import contextlib
 import itertools
 import os
 import queue
-import re
 import socket
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ import kernelwire as kw
 from kernelwire import _shared, _slices
 from kernelwire.v1 import service_pb2 as pb
 from kernelwire.v1.tensor_pb2 import DTYPE_UINT8
-from support import Stub, eventually, metric, refusal, used_bytes
+from support import Stub, eventually, metric, process_status, refusal, used_bytes
 
 MIB = 1 << 20
 SHARING = "--shared_memory_mib=256"
@@ -247,13 +245,22 @@ def test_moving_over_4_gib_takes_little_of_the_servers_host_memory(start):
     if gpu.info().backend == "cpu":
         pytest.skip("the CPU back end keeps tensors in host memory")
 
-    def kib(field):
-        status = Path(f"/proc/{gpu.server.process.pid}/status").read_text()
-        return int(re.search(rf"{field}:\s+(\d+)", status)[1])
-
     array = np.arange(2**29 + 1)
-    before = kib("VmRSS")
-    assert np.array_equal(gpu.put(array).numpy(), array)
-    grown = kib("VmHWM") - before
-    print(f"the server's host memory grew by {grown >> 10} MiB")
-    assert grown < 512 << 10
+    before = process_status(gpu.server, "VmRSS")
+    # Each client's slices arrive on other threads, and what those free must not add up.
+    for _ in range(3):
+        with kw.connect(gpu.server.address) as client:
+            assert np.array_equal(client.put(array).numpy(), array)
+        grown = process_status(gpu.server, "VmHWM") - before
+        print(f"the server's host memory grew by {grown >> 10} MiB")
+        assert grown < 512 << 10
+
+
+def test_the_cpu_back_end_gives_a_large_tensors_memory_back_to_the_system(serve):
+    server = serve()
+    with kw.connect(server.address) as gpu:
+        before = process_status(server, "VmRSS")
+        tensor = gpu.broadcast_to(np.uint8(1), (256 * MIB,), keep=True)
+        assert process_status(server, "VmRSS") - before > 250 << 10
+        del tensor
+        eventually(lambda: process_status(server, "VmRSS") - before < 32 << 10)

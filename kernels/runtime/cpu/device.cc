@@ -1,5 +1,6 @@
 #include "kernels/runtime/cpu/device.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,6 +17,8 @@ namespace {
 
 // The least work that is worth waking another thread for.
 constexpr int64_t kGrainBytes = 256 * kKiB;
+// The heap keeps what is freed, so larger blocks come from the system and go straight back to it.
+constexpr int64_t kMaxHeapBytes = 32 * kMiB;
 
 struct CpuEvent final : Event {
   absl::StatusOr<double> SecondsSince(const Event& earlier) const override {
@@ -112,10 +115,21 @@ class HeapAllocator final : public Allocator {
  public:
   absl::StatusOr<void*> Allocate(int64_t bytes, Stream& /*stream*/) override {
     void* data = nullptr;
-    if (posix_memalign(&data, kAllocationAlignment, bytes) == 0) return data;
+    if (bytes > kMaxHeapBytes) {
+      data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (data != MAP_FAILED) return data;
+    } else if (posix_memalign(&data, kAllocationAlignment, bytes) == 0) {
+      return data;
+    }
     return ResourceExhausted("the host has no memory for ", bytes, " bytes");
   }
-  void Free(void* data, int64_t /*bytes*/, Stream& /*stream*/) override { std::free(data); }
+  void Free(void* data, int64_t bytes, Stream& /*stream*/) override {
+    if (bytes > kMaxHeapBytes) {
+      munmap(data, bytes);
+    } else {
+      std::free(data);
+    }
+  }
 };
 
 int64_t DeviceBudget(const DeviceOptions& options) {
