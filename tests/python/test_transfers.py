@@ -256,11 +256,14 @@ def test_moving_over_4_gib_takes_little_of_the_servers_host_memory(start):
         assert grown < 512 << 10
 
 
-def test_the_cpu_back_end_gives_a_large_tensors_memory_back_to_the_system(serve):
+def test_the_cpu_back_end_gives_freed_memory_back_to_the_system(serve):
     server = serve()
     with kw.connect(server.address) as gpu:
         before = process_status(server, "VmRSS")
+        small = [gpu.broadcast_to(np.uint8(1), (16 * MIB,), keep=True) for _ in range(16)]
+        del small
+        assert used_bytes(gpu) == 0
         tensor = gpu.broadcast_to(np.uint8(1), (256 * MIB,), keep=True)
-        assert process_status(server, "VmRSS") - before > 250 << 10
+        assert 250 << 10 < process_status(server, "VmRSS") - before < 288 << 10
         del tensor
         eventually(lambda: process_status(server, "VmRSS") - before < 32 << 10)

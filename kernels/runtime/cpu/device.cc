@@ -12,6 +12,10 @@
 #include "kernels/runtime/cpu/cgroup.h"
 #include "kernels/runtime/status.h"
 
+// tcmalloc's. It is null in programs that have another allocator, such as a sanitizer's.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" [[gnu::weak]] void MallocExtension_ReleaseFreeMemory();
+
 namespace kernelwire {
 namespace {
 
@@ -116,6 +120,8 @@ class HeapAllocator final : public Allocator {
   absl::StatusOr<void*> Allocate(int64_t bytes, Stream& /*stream*/) override {
     void* data = nullptr;
     if (bytes > kMaxHeapBytes) {
+      // A mapping cannot use the heap's free pages, which would come on top of the budget.
+      if (MallocExtension_ReleaseFreeMemory != nullptr) MallocExtension_ReleaseFreeMemory();
       data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (data != MAP_FAILED) return data;
     } else if (posix_memalign(&data, kAllocationAlignment, bytes) == 0) {
