@@ -38,17 +38,26 @@ bool Split(grpc::ByteBuffer& buffer, int field, std::string& rest, Extent& paylo
   io::CodedOutputStream output(&sink);
   // CodedInputStream takes tags and lengths of up to ten bytes, and the generated parser of five.
   const auto brief_since = [&](int start) { return input.CurrentPosition() - start <= 5; };
+  int open_groups = 0;
   for (int start = 0; const uint32_t tag = input.ReadTag(); start = input.CurrentPosition()) {
     if (!brief_since(start)) return false;
     start = input.CurrentPosition();
-    if (WireFormat::GetTagWireType(tag) != WireFormat::WIRETYPE_LENGTH_DELIMITED) {
+    const WireFormat::WireType type = WireFormat::GetTagWireType(tag);
+    // SkipField would take a whole group, whose fields need these checks too. The parser matches
+    // its ends.
+    if (type == WireFormat::WIRETYPE_START_GROUP || type == WireFormat::WIRETYPE_END_GROUP) {
+      open_groups += type == WireFormat::WIRETYPE_START_GROUP ? 1 : -1;
+      output.WriteTag(tag);
+      continue;
+    }
+    if (type != WireFormat::WIRETYPE_LENGTH_DELIMITED) {
       if (!WireFormat::SkipField(&input, tag, &output)) return false;
       continue;
     }
     int length = 0;
     std::string value;
     if (!input.ReadVarintSizeAsInt(&length) || !brief_since(start)) return false;
-    const bool large = tag == BytesTag(field);
+    const bool large = open_groups == 0 && tag == BytesTag(field);
     if (large)
       payload = {static_cast<size_t>(input.CurrentPosition()), static_cast<size_t>(length)};
     if (!(large ? input.Skip(length) : input.ReadString(&value, length))) return false;

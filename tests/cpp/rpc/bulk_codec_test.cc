@@ -74,6 +74,30 @@ TEST_F(BulkCodecTest, RepeatedReorderedUnknownAndTruncatedFieldsDecodeAlike) {
   }
 }
 
+// A one-byte varint, written in `size` bytes.
+std::string Padded(char value, size_t size) {
+  std::string bytes(size, '\x80');
+  bytes.back() = 0;
+  bytes.front() = static_cast<char>(bytes.front() | value);
+  return bytes;
+}
+
+TEST_F(BulkCodecTest, PaddedTagsAndLengthsDecodeAlikeAtAnyDepthOfGroups) {
+  for (size_t size = 1; size <= 11; ++size) {
+    // Field 4 is the data only outside a group. 0x63 and 0x64 open and close group 12.
+    for (std::string fields :
+         {Padded('\x48', size) + "\x01", '\x48' + Padded(1, size), Padded('\x22', size) + "\x01x",
+          '\x22' + Padded(1, size) + "x", Padded('\x63', size) + '\x64',
+          '\x63' + Padded('\x64', size), Padded('\x64', size) + '\x63'}) {
+      for (int depth = 0; depth < 3; ++depth) {
+        const std::string bytes = Slice("data") + fields;
+        ExpectSameAsGenerated(bytes, CutAt(bytes, bytes.size() - 1, bytes.size()));
+        fields.insert(0, 1, '\x63').push_back('\x64');
+      }
+    }
+  }
+}
+
 TEST_F(BulkCodecTest, DamagedMessagesDecodeAlike) {
   const google::protobuf::LogSilencer quiet_about_invalid_utf8;
   std::mt19937 random(1);
