@@ -157,6 +157,17 @@ constexpr Example kExamples[] = {
         instructions { arguments: [5, 6] dot: true }
         instructions { arguments: [4, 7] function: FUNCTION_ADD }
         instructions { arguments: 8 end: true } instructions { arguments: 4 store: 2 } })"},
+    // The tile of a row at a run-time index, which may be negative, filled with the least integer.
+    {"INT8 5 7; INT32", R"(tile_kernel {
+        sizes { constant: 3 } sizes { constant: 1 }
+        tensors { rank: 2 fill { real: -inf }
+          arrangement { tile { cuts { size: 0 } cuts { size: 0 } } }
+          arrangement { tile { cuts { size: 1 } cuts {} } } arrangement { level: 1 view { axes: 1 } } }
+        tensors {}
+        tensors { rank: 2 arrangement { tile { cuts { size: 0 } cuts {} } }
+          output { dtype: DTYPE_INT16 shape: [5, 3] } }
+        instructions { load: 1 } instructions { arguments: 0 index: 0 }
+        instructions { arguments: 1 load: 0 } instructions { arguments: 2 store: 2 } })"},
     {"FLOAT32 3", R"(loop { carry: "x" next: "y" max_iterations: 3 steps {
         inputs: ["x", "in0"] outputs: "y" elementwise { function: FUNCTION_ADD } } })",
      2},
