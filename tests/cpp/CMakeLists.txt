@@ -2,7 +2,7 @@
 function(kernelwire_test folder name)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
   if(sources)
-    add_executable(${name} ${sources})
+    add_executable(${name} ${sources} tsan_suppressions.cc)
     target_link_libraries(${name} PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
     target_compile_options(${name} PRIVATE -O0)
     add_test(NAME ${name} COMMAND ${name})
