@@ -73,7 +73,7 @@ install_deploy_programs() {
   touch "$deploy_tools/installed"
 }
 
-# set_up [client|test|fuzz|lint|deploy]: the build's packages, and then that much of the rest.
+# set_up [client|examples|test|fuzz|lint|deploy]: the build's packages, and that much of the rest.
 set_up() {
   local packages
   mapfile -t packages <"$root/tools/build-packages.txt"

@@ -13,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,15 @@ def test_the_triangle_updates_command_runs():
     command = command.replace("./run python", shlex.quote(sys.executable))
     printed = subprocess.check_output(command, shell=True, cwd=ROOT, text=True)
     assert re.search(r"shape \((1, )?128, 128, ", printed)
+
+
+def test_the_examples_need_only_what_their_command_installs():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    wanted = [*settings["project"]["dependencies"], *settings["dependency-groups"]["examples"]]
+    present = {"examples", "kernelwire", "problems", *(re.split(r"\W", x)[0] for x in wanted)}
+    sources = "\n".join(each.read_text() for each in ROOT.glob("examples/**/*.py"))
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)", sources, re.MULTILINE))
+    assert imported - sys.stdlib_module_names - present == set()
 
 
 @pytest.mark.parametrize("page", pages("cpp"))
