@@ -246,10 +246,29 @@ def test_a_wrong_operation_or_destination_is_named(command):
         assert f"{path} must" in command(f"run gather_reduce table.npy indices.npy -o {path}")[2]
 
 
-def test_a_long_transfer_shows_a_bar_on_a_terminal_only(command, monkeypatch):
+@pytest.mark.parametrize("form", ["run {} -o out.npy", "load {} --concurrency 1 --seconds 0.01"])
+def test_a_refused_step_of_several_points_at_files_and_at_no_code(command, form):
+    status, _, errors = command(form.format("stack table.npy,indices.npy"))
+    message, *notes = errors.splitlines()
+    assert (status, "(concatenate)" in message) == (1, True)
+    assert notes == [
+        "  arrays is table.npy, float32 [4, 3]",
+        "  arrays is indices.npy, int64 [2, 2]",
+    ]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "run {} -o out.npy",
+        "load {} --concurrency 1 --seconds 0.01",
+        "load {} --concurrency 1 --seconds 0.01 --resident",
+    ],
+)
+def test_a_long_transfer_shows_a_bar_on_a_terminal_only(command, monkeypatch, form):
     np.save("large.npy", np.ones((2048, 1024), np.float32))
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_DRAWS", 0)
-    line = "run gather_reduce large.npy indices.npy -o out.npy"
+    line = form.format("gather_reduce large.npy indices.npy")
     assert command(line)[2] == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert f"[{'#' * 30}] 8 of 8 MiB" in command(line)[2]

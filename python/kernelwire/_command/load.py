@@ -12,6 +12,7 @@ import numpy as np
 
 from kernelwire._command import files
 from kernelwire._command.invocation import Invocation
+from kernelwire._command.progress import progress_bar
 from kernelwire._connection import Connection
 from kernelwire._errors import InvalidArgument
 from kernelwire._futures import Future
@@ -52,10 +53,10 @@ def submitter(
         invocation.arguments = [table, rng.integers(1024, size=(16, 16), dtype=np.int32)]
 
     submit = functools.partial(invocation.call, gpu.futures, keep=resident, timeout=timeout)
-    with invocation.naming_files():
+    with progress_bar() as progress, invocation.naming_files():
         if resident:
-            invocation.replace_arrays(gpu.put)
-        submit().result()
+            invocation.replace_arrays(functools.partial(gpu.put, progress=progress))
+        submit(progress=progress).result()
     return submit
 
 
