@@ -20,11 +20,13 @@ _FROM_WIRE = {number: dtype for dtype, number in _TO_WIRE.items()}
 
 
 def wire_dtype(dtype: DTypeLike | None) -> Any:
-    """Return the `Dtype` number of a NumPy dtype in either byte order; None is unspecified."""
+    """Return the `Dtype` number of NumPy's or PyTorch's dtype; None is unspecified."""
     if dtype is None:
         return tensor_pb2.DTYPE_UNSPECIFIED
     if isinstance(dtype, np.dtype) and (number := _TO_WIRE.get(dtype)):
         return number
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     try:
         parsed = np.dtype(dtype)
         return _TO_WIRE[parsed if parsed.isnative else parsed.newbyteorder()]

@@ -112,6 +112,34 @@ def test_a_compiled_function_notices_another_descriptor_number_or_size(gpu):
         assert result["nothing"] is None
 
 
+@pytest.mark.parametrize(
+    "prepare", [lambda function: function, compiled], ids=["eager", "compiled"]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_dtype_may_be_pytorchs(gpu, prepare, dtype):
+    convert = kwt.wrap(lambda x, to: x.astype(to), gpu)
+
+    def model(table, indices):
+        return kwt.gather_reduce(table, indices, out_dtype=dtype, gpu=gpu), convert(table, dtype)
+
+    table = torch.tensor([[1.0, 2.0], [4.0, 8.0]], dtype=torch.float16)
+    pooled, converted = prepare(model)(table, torch.tensor([[0, 1]]))
+    assert (pooled.dtype, pooled.tolist()) == (dtype, [[5, 10]])
+    assert (converted.dtype, converted.tolist()) == (dtype, table.tolist())
+
+
+def test_numpys_values_give_the_same_results_when_compiled(gpu):
+    scaled, by, n_modes = kwt.wrap(lambda x, by: x * by, gpu), np.sqrt(4), np.array([2, 3])
+
+    def model(points, strengths):
+        return scaled(kwt.nufft1(points, strengths, n_modes, eps=np.float64(1e-9), gpu=gpu), by)
+
+    torch.compiler.reset()
+    for function in model, torch.compile(model, backend="aot_eager"):
+        modes = function(torch.zeros(1, 2), torch.tensor([1j]))
+        np.testing.assert_allclose(modes, np.full((2, 3), 2j), atol=1e-7)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="older releases refuse it")
 def test_compiling_works_after_the_collector_is_frozen(gpu):
     double = kwt.wrap(lambda x: 2 * x, gpu)
