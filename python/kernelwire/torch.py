@@ -1,6 +1,7 @@
 """Programs and operations as differentiable PyTorch functions. See docs/frameworks.md."""
 
 import contextlib
+import enum
 import functools
 import gc
 import types
@@ -45,6 +46,11 @@ _functions: "weakref.WeakValueDictionary[str, Function]" = weakref.WeakValueDict
 _compiled = types.SimpleNamespace()
 # Older releases cannot pass an instance to a function whose result is assumed to be constant.
 _HIDES_INSTANCES = torch.__version__ < "2.16"
+# Dynamo guards on these by itself, and older releases cannot take their ids.
+_PLAIN = (
+    *(int, float, complex, str, bytes, frozenset, type, enum.Enum),
+    *(np.dtype, np.ufunc, torch.dtype, torch.device),
+)
 
 
 def wrap(program: Callable[..., Any], gpu: Connection | None = None) -> Callable[..., Any]:
@@ -103,11 +109,11 @@ def _callable(source: Source) -> Callable[..., Any]:
 
 
 def _is_plain(leaf: Any) -> bool:
-    return leaf is ... or leaf is None or isinstance(leaf, int | float | complex | str)
+    return leaf is ... or leaf is None or isinstance(leaf, _PLAIN)
 
 
 def _unless_instance(leaf: Any) -> Any:
-    is_instance = hasattr(leaf, "__dict__") and not isinstance(leaf, type)
+    is_instance = not _is_plain(leaf) and hasattr(leaf, "__dict__")
     return None if _HIDES_INSTANCES and is_instance else leaf
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import enum
 import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -126,6 +127,28 @@ def test_a_dtype_may_be_pytorchs(gpu, prepare, dtype):
     pooled, converted = prepare(model)(table, torch.tensor([[0, 1]]))
     assert (pooled.dtype, pooled.tolist()) == (dtype, [[5, 10]])
     assert (converted.dtype, converted.tolist()) == (dtype, table.tolist())
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (torch.float32, torch.float16),
+        (np.float32, kw.bfloat16),
+        (np.dtype("f4"), np.dtype("f2")),
+        (float, int),
+        (type("First", (), {}), type("Second", (), {})),
+        (b"first", b"second"),
+        (torch.device("cpu"), torch.device("meta")),
+        tuple(enum.Enum("Choice", "FIRST SECOND")),
+        (frozenset([1]), frozenset([2])),
+        (np.sin, np.cos),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_compiled_code_follows_each_kind_of_static_argument(gpu, first, second):
+    marked = kwt.wrap(lambda x, static: x + [first, second].index(static), gpu)
+    fast = compiled(lambda x, static: marked(x, static))
+    assert [fast(torch.zeros(()), each) for each in (first, second, first)] == [0, 1, 0]
 
 
 def test_numpys_values_give_the_same_results_when_compiled(gpu):
