@@ -25,11 +25,9 @@ class Line:
 
     @staticmethod
     def of_caller(inner: Sequence["Line"] = ()) -> "Line":
-        """Return the innermost line that is the user's. Under the command, none is."""
+        """Return the innermost line that is the user's."""
         frame: FrameType = sys._getframe(1)
         while _package(frame) in _LIBRARIES and frame.f_back is not None:
-            if frame.f_globals.get("__package__") == "kernelwire._command":
-                return NOWHERE
             frame = frame.f_back
         return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, inner)
 
@@ -40,7 +38,7 @@ class Line:
 
 
 NOWHERE = Line("", 0, "")
-"""For a step that no line of the user's made, or that calls from many lines share."""
+"""For a step that calls from many lines share."""
 
 
 def _package(frame: FrameType) -> str:
@@ -56,3 +54,8 @@ def explain(error: Error, lines: Sequence[Line]) -> Error:
     if line is not NOWHERE:
         error.args = (f"{message}\n{line}",)
     return error
+
+
+def without_line(error: BaseException) -> str:
+    """Return an error's message without what `explain` added, for a user who wrote no code."""
+    return str(error).partition('\n  File "')[0]

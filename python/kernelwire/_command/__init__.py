@@ -14,6 +14,7 @@ from kernelwire._command.progress import progress_bar
 from kernelwire._connection import Connection, connect, local
 from kernelwire._default import settings_from_environment
 from kernelwire._errors import Error
+from kernelwire._lines import without_line
 from kernelwire._version import __version__
 
 _ARGUMENTS = (
@@ -36,7 +37,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         return int(options.command(options))
     except (Error, OSError) as error:
-        print(f"kernelwire: {error}", file=sys.stderr)
+        print(f"kernelwire: {without_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

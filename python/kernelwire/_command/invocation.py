@@ -17,6 +17,7 @@ import numpy as np
 from kernelwire import _trees
 from kernelwire._command import files
 from kernelwire._errors import InvalidArgument
+from kernelwire._lines import without_line
 from kernelwire._operations import Operations
 from kernelwire._operations.tensor_product import TensorProduct
 from kernelwire._options import options_of, with_plain_options
@@ -84,8 +85,9 @@ class Invocation:
             yield
         # Python's own errors come of a value of the wrong kind, such as a word for a descriptor.
         except (InvalidArgument, AttributeError, OverflowError, TypeError, ValueError) as error:
-            message = error if isinstance(error, InvalidArgument) else f"{self._usage}: {error}"
-            words = re.findall(r"\w+", str(error))
+            cause = without_line(error)
+            message = cause if isinstance(error, InvalidArgument) else f"{self._usage}: {cause}"
+            words = re.findall(r"\w+", cause)
             named = [(name, text) for name, text in self._operands if name in words]
             lines = (f"\n  {name} is {text}" for name, text in named or self._operands)
             raise InvalidArgument(f"{message}{''.join(lines)}") from None

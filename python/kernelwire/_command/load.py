@@ -16,6 +16,7 @@ from kernelwire._command.progress import progress_bar
 from kernelwire._connection import Connection
 from kernelwire._errors import InvalidArgument
 from kernelwire._futures import Future
+from kernelwire._lines import without_line
 
 _PERCENTILES = 50, 90, 99
 
@@ -79,7 +80,7 @@ def measure(submit: Callable[[], Future], concurrency: int, seconds: float) -> L
         if error is None:
             latencies.append(1e3 * latency)
         else:
-            errors, first_error = errors + 1, first_error or str(error)
+            errors, first_error = errors + 1, first_error or without_line(error)
         if time.perf_counter() - began < seconds:
             start()
         else:
