@@ -20,7 +20,10 @@ _FROM_WIRE = {number: dtype for dtype, number in _TO_WIRE.items()}
 
 
 def wire_dtype(dtype: DTypeLike | None) -> Any:
-    """Return the `Dtype` number of NumPy's or PyTorch's dtype; None is unspecified."""
+    """Return the `Dtype` number of NumPy's dtype in either byte order, or of PyTorch's.
+
+    None is unspecified.
+    """
     if dtype is None:
         return tensor_pb2.DTYPE_UNSPECIFIED
     if isinstance(dtype, np.dtype) and (number := _TO_WIRE.get(dtype)):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelwire._connection import Connection
 from kernelwire._differentiable import TICKET_BYTES, Function, Source, Ticket, join
-from kernelwire._dtypes import as_array, bfloat16
+from kernelwire._dtypes import as_array, bfloat16, numpy_dtype, wire_dtype
 from kernelwire._errors import InvalidArgument
 from kernelwire._trace import Type
 
@@ -233,8 +233,7 @@ def _device(tensors: Sequence[torch.Tensor]) -> torch.device:
 
 
 def _type_of(tensor: torch.Tensor, first_axis: int = 0) -> Type:
-    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
-    return dtype, tuple(map(int, tensor.shape[first_axis:]))
+    return numpy_dtype(wire_dtype(tensor.dtype)), tuple(map(int, tensor.shape[first_axis:]))
 
 
 def _empty(kind: Type, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
